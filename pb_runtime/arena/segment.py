@@ -6,9 +6,10 @@ until the last array that views it is gone.
 
 from __future__ import annotations
 
-import fcntl
 import mmap
 import os
+
+from pb_runtime import linux
 
 OFFSET_BITS = 40
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -30,11 +31,10 @@ class Segment:
     @classmethod
     def create(cls, segment_id: int, size: int) -> Segment:
         """Make a sparse segment, sealed so that no process can shrink it under a mapping."""
-        fd = os.memfd_create(f"pb-arena-{segment_id}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = linux.memfd_create(f"pb-arena-{segment_id}")
         try:
             os.ftruncate(fd, size)
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+            linux.seal_size(fd)
         except OSError:
             os.close(fd)
             raise

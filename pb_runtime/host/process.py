@@ -7,7 +7,6 @@ group when the host's end closes, however the host dies.
 
 from __future__ import annotations
 
-import ctypes
 import importlib.util
 import json
 import os
@@ -20,6 +19,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pb_runtime import linux
 from pb_runtime.host.channel import socket_pair
 from pb_runtime.host.descendants import Descendants
 from pb_runtime.host.thread import StubThread
@@ -59,7 +59,7 @@ class Process:
             lifeline, self._lifeline = os.pipe()
             ours.callback(os.close, self._lifeline)
             theirs.callback(os.close, lifeline)
-            self._last_words = os.memfd_create("pb-last-words")
+            self._last_words = linux.memfd_create("pb-last-words")
             ours.callback(os.close, self._last_words)
 
             fds = (doorbell.fileno(), side_door.fileno(), lifeline, self._last_words)
@@ -152,15 +152,16 @@ def _locate(package: str) -> str:
 
 def _signal_main_thread(pid: int, number: int) -> None:
     """The hooks run there. With `kill`, any thread of a stopped process may take the signal."""
-    tgkill = getattr(ctypes.PyDLL(None), "tgkill", None)  # glibc has it from 2.30
-    if tgkill is None or tgkill(pid, pid, number) != 0:
+    try:
+        linux.tgkill(pid, pid, number)
+    except OSError:  # glibc has tgkill only from 2.30
         os.kill(pid, number)
 
 
 def _watch_exit(pid: int) -> int:
     """A descriptor that turns readable when `pid` exits."""
-    with suppress(AttributeError, OSError):  # gVisor and old kernels have no pidfd
-        return os.pidfd_open(pid)
+    with suppress(OSError):  # gVisor and old kernels have no pidfd
+        return linux.pidfd_open(pid)
     readable, writable = os.pipe()
 
     def wait() -> None:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import heapq
 import itertools
 import os
-import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-_ITIMERSPEC = struct.Struct("@4l")
+from pb_runtime import linux
+
 _NEVER = float("inf")
 _LONGEST_SLEEP = 86400.0
 
@@ -30,13 +29,11 @@ class Timer:
 
 
 class Timers:
+    fd = -1
+
     def __init__(self) -> None:
         self._heap: list[tuple[float, int, Timer]] = []
-        # os.timerfd_create needs Python 3.13, and epoll's own timeout counts whole milliseconds.
-        self._libc = ctypes.PyDLL(None, use_errno=True)
-        self.fd: int = self._libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
-        if self.fd < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.fd = linux.timerfd_create()  # epoll's own timeout counts only whole milliseconds
         self.cancelled = 0
         self._order = itertools.count()
         self._armed_for = _NEVER
@@ -90,5 +87,5 @@ class Timers:
 
     def _arm(self, due: float) -> None:
         delay = max(int(min(due - time.monotonic(), _LONGEST_SLEEP) * 1e9), 1)
-        self._libc.timerfd_settime(self.fd, 0, _ITIMERSPEC.pack(0, 0, *divmod(delay, 10**9)), None)
+        linux.timerfd_settime(self.fd, delay)
         self._armed_for = due

@@ -196,7 +196,7 @@ def test_a_restart_outlasts_a_shortage_in_the_system(runtime, monkeypatch, funct
 
 
 def test_a_crash_is_noticed_without_pidfd(tmp_path, open_runtime, monkeypatch):
-    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    monkeypatch.setattr("pb_runtime.linux._SYS_PIDFD_OPEN", -1)  # the kernel knows no such call
     runtime = open_runtime(write_cases(tmp_path, CASES))
     with pytest.raises(StubCrashed, match="exited with code 3"):
         run(runtime, "leave")

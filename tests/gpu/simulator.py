@@ -22,6 +22,8 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
+from pb_runtime import linux
+
 CAPACITY = 1 << 30
 BUS_IDS = ("0000:3B:00.0", "A1B2:AF:00.0")
 HANDLE = struct.Struct("<iiqqi36x")  # pid, descriptor, inode, size, GPU
@@ -91,7 +93,7 @@ class Runtime:
         self._check()
         if size > CAPACITY:
             raise CUDARuntimeError(2)
-        fd = os.memfd_create("simulated-gpu")
+        fd = linux.memfd_create("simulated-gpu")
         os.ftruncate(fd, size)
         return self._add(Memory(fd, size, self.getDevice(), foreign=False))
 

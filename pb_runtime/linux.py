@@ -1,0 +1,72 @@
+"""The Linux calls that `os` and `fcntl` do not offer in every build of Python.
+
+Python has a call only if the C library that it was compiled against had it. Portable builds, such
+as conda-forge's and uv's, are compiled against a very old one. So these calls go to the C library
+that is running, on every Python alike.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+import time
+from functools import cache
+
+# From the kernel's headers. They are the same on every processor that NumPy is built for.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_SYS_PIDFD_OPEN = 434
+
+_ITIMERSPEC = struct.Struct("@4l")
+
+
+def memfd_create(name: str) -> int:
+    """An empty file in memory. It can be sealed, and it is closed on exec."""
+    return _call("memfd_create", os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+
+
+def seal_size(fd: int) -> None:
+    """Fix a memfd's size for good, in every process that has it open."""
+    fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+
+
+def pidfd_open(pid: int) -> int:
+    """A descriptor that turns readable when `pid` exits. It is closed on exec."""
+    # The call is made by its number, because glibc has a function for it only from 2.36.
+    return _call("syscall", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+
+
+def tgkill(pid: int, thread: int, number: int) -> None:
+    """Send a signal to one thread of a process."""
+    _call("tgkill", pid, thread, number)
+
+
+def timerfd_create() -> int:
+    """A timer on the monotonic clock. It does not block, and it is closed on exec."""
+    return _call("timerfd_create", time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+def timerfd_settime(fd: int, nanoseconds: int) -> None:
+    """Have the timer turn readable once, after this long. A closed timer ignores the call."""
+    _libc().timerfd_settime(fd, 0, _ITIMERSPEC.pack(0, 0, *divmod(nanoseconds, 10**9)), None)
+
+
+def _call(name: str, *arguments: object) -> int:
+    function = getattr(_libc(), name, None)
+    if function is None:
+        raise OSError(errno.ENOSYS, f"this system's C library is too old: it has no {name}()")
+    result: int = function(*arguments)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+@cache
+def _libc() -> ctypes.PyDLL:
+    # PyDLL keeps the GIL during a call, which is cheaper, and none of these calls blocks.
+    return ctypes.PyDLL(None, use_errno=True)
