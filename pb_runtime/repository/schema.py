@@ -1,49 +1,21 @@
-"""Between a config dict and tritonclient's `ModelConfig` message.
+"""Between a config dict and a `ModelConfig` message. The schema loads on first use."""
 
-There is one schema in a process, the client's own, and it loads on first use.
-"""
-
-import functools
-import importlib.machinery
-import importlib.util
-import os
-import threading
 from collections.abc import Mapping, MutableSequence
 from typing import Any
 
 import numpy as np
 
 from .config import Config
-
-_loading = threading.Lock()
-
-
-@functools.cache
-def _load_message_class() -> Any:
-    # Importing `tritonclient.grpc` also imports gRPC and the whole client, which takes several
-    # times as long as the schema. So run the generated file alone. Protobuf keeps one class per
-    # message type, so a later import of the client gets these same classes. The module stays out
-    # of `sys.modules`: there without its package, it would break `import a.b.c as name`.
-    package = importlib.util.find_spec("tritonclient")
-    roots = (package and package.submodule_search_locations) or []
-    spec = importlib.machinery.PathFinder.find_spec(
-        "model_config_pb2", [os.path.join(root, "grpc") for root in roots]
-    )
-    if spec is None or spec.loader is None:
-        return importlib.import_module("tritonclient.grpc.model_config_pb2").ModelConfig
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.ModelConfig
+from .protos import config_messages
 
 
 def new_message() -> Any:
     """An empty `ModelConfig` message."""
-    with _loading:
-        return _load_message_class()()
+    return config_messages().ModelConfig()
 
 
 def config_to_proto(config: Config) -> Any:
-    """The config as a `tritonclient.grpc.model_config_pb2.ModelConfig`."""
+    """The config as a `ModelConfig` message."""
     from google.protobuf import json_format
 
     return json_format.ParseDict(config, new_message())

@@ -45,8 +45,9 @@ def create_app(
     return HttpApp(Core(runtime._engine, settings, owner=runtime))
 
 
-def require_extra() -> None:
-    if missing := [name for name in _NEEDS if find_spec(name) is None]:
+def require_extra(*also: str) -> None:
+    """Raise ImportError unless the HTTP face's modules, and those named, are installed."""
+    if missing := [name for name in (*_NEEDS, *also) if find_spec(name) is None]:
         raise ImportError(
             f"the server needs {', '.join(missing)}: pip install 'pb-runtime[server]'"
         )

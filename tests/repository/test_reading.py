@@ -154,7 +154,8 @@ def test_public_configs_parse_and_lose_nothing():
     for file in files:
         text = file.read_text("utf-8")
         config = json.loads(json.dumps(parse_config(text, file.name)))
-        assert config_to_proto(config) == text_format.Parse(text, ModelConfig()), file.name
+        ours = ModelConfig.FromString(config_to_proto(config).SerializeToString())
+        assert ours == text_format.Parse(text, ModelConfig()), file.name
 
 
 def run_fresh(code, *args):
@@ -172,14 +173,20 @@ assert "google.protobuf" not in sys.modules
     run_fresh(code, tree("echo.py") / "echo.py")
 
 
-def test_schema_loads_without_grpc_and_is_the_clients_own():
-    run_fresh("""
+@pytest.mark.parametrize("client_first", [True, False])
+@pytest.mark.parametrize("implementation", ["upb", "python"])
+def test_schema_loads_without_grpc_and_beside_the_client(client_first, implementation, monkeypatch):
+    monkeypatch.setenv("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", implementation)
+    run_fresh(f"""
 import sys
+if {client_first}:
+    import tritonclient.grpc
 from pb_runtime.repository import config_to_proto, parse_config
+from pb_runtime.server.grpc.schema import service_pb2 as ours
 message = config_to_proto(parse_config("max_batch_size: 3", "test"))
-assert "grpc" not in sys.modules
-import tritonclient.grpc.model_config_pb2 as schema
-from tritonclient.grpc import service_pb2
-assert type(message) is schema.ModelConfig
-assert service_pb2.ModelConfigResponse(config=message).config.max_batch_size == 3
+assert ("grpc" in sys.modules) == {client_first}
+from tritonclient.grpc import service_pb2 as theirs
+reply = ours.ModelConfigResponse(config=message).SerializeToString()
+assert theirs.ModelConfigResponse.FromString(reply).config.max_batch_size == 3
+assert ours.LogSettingsResponse.SettingValue(bool_param=True).bool_param
 """)

@@ -8,13 +8,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from tritonclient.grpc import service_pb2
-
 from pb_runtime.repository import config_to_proto
 from pb_runtime.server import admin
 from pb_runtime.server.admin import Document
 from pb_runtime.server.core import Core
 from pb_runtime.server.grpc.messages import plain
+from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.plan import switch
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.system_region import SystemRegion

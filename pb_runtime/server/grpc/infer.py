@@ -9,11 +9,10 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from tritonclient.grpc import service_pb2
-
 from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.server.core import Core
 from pb_runtime.server.grpc import messages
+from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.grpc.transport import Rpc
 from pb_runtime.server.inference import Inference, add_trace_context, forwarded
 from pb_runtime.server.refusals import expected, text_of

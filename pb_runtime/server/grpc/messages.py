@@ -15,11 +15,11 @@ from operator import attrgetter
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from tritonclient.grpc import service_pb2
 
 from pb_runtime.host.request import Request
 from pb_runtime.host.tensors import from_bytes
 from pb_runtime.server.core import Core
+from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.inference import Inference, fetch, make_request
 from pb_runtime.server.plan import (
     CACHED_PLANS,

@@ -10,13 +10,13 @@ from typing import Any
 import grpc
 from google.protobuf import empty_pb2, wrappers_pb2
 from google.protobuf.message import DecodeError
-from tritonclient.grpc import service_pb2
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.admin import Document
 from pb_runtime.server.core import Core
 from pb_runtime.server.grpc import endpoints
 from pb_runtime.server.grpc.infer import infer, stream_infer
+from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.grpc.transport import Rpc
 from pb_runtime.server.refusals import expected, invalid, shown, text_of
 
