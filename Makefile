@@ -5,14 +5,29 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Passed on to the target's command: make bench ARGS="--only echo"
 ARGS ?=
+# The oldest Python that we support, and the newest that there is.
+CONDA_PYTHONS ?= 3.10 3.15
+# The tests that need no extra.
+CORE_TESTS := $(addprefix tests/,api arena core repository scheduling wire)
 
-.PHONY: test test-cupy test-gpu test-examples test-ray lint demo bench chaos soak fuzz
+.PHONY: test test-conda test-installs test-cupy test-gpu test-examples test-ray
+.PHONY: lint demo bench chaos soak fuzz
 
 # A file's tests share their runtimes, so each file stays on one worker.
 # GPUs are hidden, since a model with no instance_group gets an instance on each.
 test: $(VENV)/.dev
 	$(BIN)/python tests/authoring/second_environment.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# conda-forge's Pythons lack system calls that others have. They get the core alone, with no extra.
+test-conda: $(CONDA_PYTHONS:%=$(VENV)/conda-%/.core)
+	status=0; for home in $(^D); do \
+		CUDA_VISIBLE_DEVICES= $$home/bin/python -m pytest -n 2 --dist loadfile \
+			$(CORE_TESTS) $(ARGS) || status=1; \
+	done; exit $$status
+
+test-installs: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 -m installs tests/packaging $(ARGS)
 
 # CuPy is half a GiB, and the other tests show that nothing needs it, so it lies apart.
 test-cupy: $(VENV)/.dev $(VENV)/.cupy
@@ -56,6 +71,16 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@ $(VENV)/.runtime
+
+$(VENV)/conda-%/.core: pyproject.toml | $(BIN)/python
+	@command -v micromamba >/dev/null || \
+		{ echo "make test-conda needs micromamba on PATH, to install conda-forge's Pythons" >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge python=$* pip
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --root-user-action=ignore \
+		--only-binary=:all: --editable . hypothesis ml_dtypes pytest pytest-timeout pytest-xdist
+	@touch $@
 
 $(VENV)/.cupy: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade \

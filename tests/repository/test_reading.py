@@ -146,6 +146,7 @@ def test_numbers_stay_numbers():
 
 @pytest.mark.skipif(not PUBLIC_CONFIGS.is_dir(), reason="no collection of public configs")
 def test_public_configs_parse_and_lose_nothing():
+    pytest.importorskip("grpc")
     from google.protobuf import text_format
     from tritonclient.grpc.model_config_pb2 import ModelConfig
 
@@ -176,6 +177,7 @@ assert "google.protobuf" not in sys.modules
 @pytest.mark.parametrize("client_first", [True, False])
 @pytest.mark.parametrize("implementation", ["upb", "python"])
 def test_schema_loads_without_grpc_and_beside_the_client(client_first, implementation, monkeypatch):
+    pytest.importorskip("grpc")
     monkeypatch.setenv("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", implementation)
     run_fresh(f"""
 import sys
