@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -20,8 +21,9 @@ def unpack(name: str, files: Mapping[str, bytes]) -> ModelSource:
     source = ModelSource(name, Path(tempfile.mkdtemp(prefix="pb-model-")) / name, None, None)
     try:
         for key, content in files.items():
-            path = PurePosixPath(key.removeprefix(_PREFIX))
-            if not key.startswith(_PREFIX) or path.is_absolute() or ".." in path.parts:
+            # As in Triton, a leading slash stands for the model's folder.
+            path = PurePosixPath(posixpath.normpath(key.removeprefix(_PREFIX).lstrip("/")))
+            if not key.startswith(_PREFIX) or not path.parts or ".." in path.parts:
                 raise ValueError(f'its name must be "{_PREFIX}" and a path inside the model')
             (source.directory / path).parent.mkdir(parents=True, exist_ok=True)
             (source.directory / path).write_bytes(content)

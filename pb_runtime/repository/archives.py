@@ -16,6 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from . import lfs
+
 log = logging.getLogger("pb_runtime")
 
 _CHUNK = 1 << 20
@@ -23,6 +25,8 @@ _CHUNK = 1 << 20
 
 def unpack_once(archive: Path, finish: Callable[[Path], object]) -> Path:
     """The folder that holds the archive's files. Raises ValueError or OSError."""
+    if lfs.is_pointer_file(archive):
+        raise ValueError(lfs.POINTER)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
     cache /= "pb-runtime/environments"
     try:

@@ -1,31 +1,26 @@
-"""From the bytes of a config.pbtxt, or from JSON, to a config dict.
+"""From the text of a config.pbtxt, or from JSON, to a config dict.
 
-How an editor saved the file makes no difference. An error names the place and the cause in the
-user's terms, never in protobuf's.
+An error names the place and the cause in the user's terms, never in protobuf's.
 """
 
-import codecs
 import difflib
-import json
+import logging
 import re
 from collections.abc import Iterator
 
 from pb_runtime.errors import Code, InferenceError
 
+from . import loose_json
 from .config import Config
+from .repeated_keys import repeated_keys
 from .schema import config_to_proto, new_message, proto_to_config
+from .text import line_at, tidy, undecoded_line
+
+log = logging.getLogger("pb_runtime")
 
 PLACEHOLDER = re.compile(r"\$\{[^}\n]*\}")
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _STRING_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*""")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 # What to look for, outside strings and comments, once a file has failed to parse.
 _KNOWN_CAUSES = (
@@ -42,45 +37,32 @@ _UNKNOWN_VALUES = (
 )
 
 
-def decode(data: bytes, origin: str) -> str:
-    """The text of a file saved as UTF-8, UTF-16 or UTF-32."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    if encoding is None:
-        # A legacy code page does no harm in a comment; `parse_config` refuses it elsewhere.
-        return data.decode("utf-8", "surrogateescape")
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        raise _error(origin, f"not valid {encoding.upper()} text; save it as UTF-8") from None
-
-
 def parse_config(text: str, origin: str) -> Config:
     """Parse protobuf text. `origin` names the file in errors."""
     from google.protobuf import text_format
 
-    text = re.sub(r"\r+\n?", _newlines, text.lstrip("\ufeff").rstrip("\x1a"))
-    text = _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else found[0], text)
-    if found := _UNDECODED.search(text):
-        place = f"{origin}:{_line_at(text, found.start())}"
-        raise _error(place, "this line is not UTF-8 text; save the file as UTF-8")
+    text = _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else found[0], tidy(text))
+    if line := undecoded_line(text):
+        raise _error(f"{origin}:{line}", "this line is not UTF-8 text; save the file as UTF-8")
     try:
-        return proto_to_config(text_format.Parse(text, new_message()))
+        config = proto_to_config(text_format.Parse(text, new_message()))
     except text_format.ParseError as error:
         line, problem = _diagnose(text, error.GetLine(), str(error))
         raise _error(f"{origin}:{line}" if line else origin, problem) from None
+    for place, key in repeated_keys(text):
+        log.warning('%s: %s has the key "%s" twice, and only the last counts', origin, place, key)
+    return config
 
 
 def parse_json_config(text: str, origin: str) -> Config:
     """Parse the JSON form, in which Triton's load API takes a config."""
     try:
-        fields = json.loads(text.lstrip("\ufeff"))
+        fields = loose_json.loads(text.lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
         raise _error(origin, f"not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise _error(origin, f"expected a JSON object, got {type(fields).__name__}")
-    return conform(fields, origin)
+    return conform(loose_json.respell(fields, new_message().DESCRIPTOR), origin)
 
 
 def conform(fields: Config, origin: str) -> Config:
@@ -93,16 +75,8 @@ def conform(fields: Config, origin: str) -> Config:
         raise _error(origin, _unknown_name(str(error)) or str(error)) from None
 
 
-def _newlines(found: re.Match[str]) -> str:
-    return "\n" if found[0].endswith("\n") else "\n" * len(found[0])
-
-
 def _error(place: str, problem: str) -> InferenceError:
     return InferenceError(f"{place}: {problem}", Code.INVALID_ARG)
-
-
-def _line_at(text: str, index: int) -> int:
-    return text.count("\n", 0, index) + 1
 
 
 def _diagnose(text: str, line: int | None, complaint: str) -> tuple[int | None, str]:
@@ -110,7 +84,7 @@ def _diagnose(text: str, line: int | None, complaint: str) -> tuple[int | None, 
     code = _STRING_OR_COMMENT.sub("", text)
     for pattern, problem in _KNOWN_CAUSES:
         for found in pattern.finditer(code):
-            if _line_at(code, found.end()) == line:
+            if line_at(code, found.end()) == line:
                 return line, problem.format(found[0].strip())
     unknown = _unknown_name(complaint)
     # A quote left open hides brackets, so they cannot be counted.

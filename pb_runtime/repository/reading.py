@@ -9,7 +9,8 @@ from pb_runtime.errors import Code, InferenceError
 
 from .config import DEFAULT_FILES, Config, empty_config, is_ensemble
 from .discovery import CONFIG_FILE, ModelSource, entries, unreadable, version_folders
-from .parsing import PLACEHOLDER, decode, parse_config, parse_json_config
+from .parsing import PLACEHOLDER, parse_config, parse_json_config
+from .text import decode
 
 _PLATFORM_BACKENDS = {
     "onnxruntime_onnx": "onnxruntime",

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from pathlib import Path
 
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.host import tensors
+from pb_runtime.repository import lfs
 from pb_runtime.wire import dtypes, strings
 from pb_runtime.wire.tensor import Tensor
+
+log = logging.getLogger("pb_runtime")
 
 
 def read_sample(arena: Arena, path: Path, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
     """As in Triton, a numeric file may be longer than its tensor."""
     count = math.prod(shape)
+    is_pointer = False
     try:
         data = path.read_bytes()
+        is_pointer = lfs.is_pointer(data)
         if dtype == "BYTES":
             strings.deserialize(data, count)
         elif len(data) < (size := count * dtypes.ITEM_SIZE[dtype]):
@@ -25,7 +31,11 @@ def read_sample(arena: Arena, path: Path, name: str, dtype: str, shape: tuple[in
             data = data[:size]
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else error
+        if is_pointer:
+            why = lfs.POINTER
         raise InferenceError(
             f"cannot read '{name}' ({dtype} {list(shape)}) from {path}: {why}", Code.INVALID_ARG
         ) from None
+    if is_pointer:  # its text is long enough to fill a small tensor
+        log.warning("'%s' is read from %s, but %s", name, path, lfs.POINTER)
     return tensors.from_bytes(arena, name, dtype, shape, data)

@@ -89,6 +89,7 @@ def test_perf_analyzers_json_takes_the_declared_type(smoke, config, content, sha
         (declare("FP16"), [1e6], "is not a value of type FP16"),
         (declare(), [None], "null is not a value"),
         (declare(), [[1], [2, 3]], "differ in length"),
+        (declare(dims="1, 2"), {"content": [[1], [2]], "shape": [1, 2]}, "nested as [2, 1]"),
         (declare(dims="3"), [1, 2], "2 values do not fill the shape [3]"),
         (declare(dims="-1, -1"), [1, 2], 'needs a "shape"'),
     ],
@@ -103,6 +104,7 @@ def test_a_value_that_does_not_fit_is_named(smoke, config, content, phrase):
     ("text", "phrase"),
     [
         ('{"data": [{"X": [1,]}]}', "is not JSON"),
+        ("version https://git-lfs.github.com/spec/v1\n", "data.json: it is a Git LFS pointer"),
         ('{"X": [1]}', 'expected {"data"'),
         ('{"data": [{"X": [1], "X": [2]}]}', "'X' appears twice"),
         ('{"data": [{"X": {"b64": "!"}}]}', "data[0].X needs a list of values"),
@@ -132,6 +134,8 @@ def test_an_expected_output_is_compared_within_a_tolerance(smoke):
     assert smoke(*flags, "--expect=Y=near.npy", "--atol=0.02")["passed"]
     assert "at [1] it is 2.0, but 2.01 was" in problem(smoke(*flags, "--expect=Y=near.npy"))
     assert "but [2, 1] was expected" in problem(smoke(*flags, "--expect=Y=column.npy"))
+    turned = {"data": [{}], "validation_data": [{"Y": {"content": [[1], [2]], "shape": [1, 2]}}]}
+    assert "nested as [2, 1]" in problem(smoke(*flags, data=turned))
     write_model(".", "m", ECHO, "")
     assert "'Z' was expected, but did not come" in problem(smoke(*flags, "--expect=Z=x.npy"))
 

@@ -92,6 +92,21 @@ def test_placeholder_in_a_parameter_loads_and_can_be_reported(read):
     assert unfilled_parameters(config) == {"dir": "${name}"}
 
 
+def test_a_key_that_a_map_has_twice_gets_a_warning(read, caplog):
+    def steps(last_key):
+        first = 'step { output_map { key: "Y" value: "a" } }'
+        maps = f'output_map [{{ key: "Y" value: "b" }}, {{ value: "c" key: "{last_key}" }}]'
+        config = read(f"ensemble_scheduling {{ {first} step {{ {maps} }} }}")
+        return config["ensemble_scheduling"]["step"]
+
+    assert steps("Z")[1]["output_map"] == {"Y": "b", "Z": "c"}
+    assert not caplog.text
+    assert steps("Y")[1]["output_map"] == {"Y": "c"}
+    assert 'ensemble_scheduling.step[1].output_map has the key "Y" twice' in caplog.text
+    read(CLEAN + CLEAN.splitlines()[-1])
+    assert 'config.pbtxt: parameters has the key "greeting" twice' in caplog.text
+
+
 def test_no_config_reads_like_an_empty_one(read):
     assert json.dumps(read()) == json.dumps(read(""))
 
@@ -123,6 +138,8 @@ def test_override_replaces_the_file(read):
     ("override", "message"),
     [
         ("{", "not valid JSON"),
+        ('{"input": [,]}', "not valid JSON"),
+        ('{"name": "x', "not valid JSON"),
         ("[]", "expected a JSON object"),
         ('{"max_batchsize": 1}', 'did you mean "max_batch_size"'),
         ('{"input": [{"data_type": "FP32"}]}', 'did you mean "TYPE_FP32"'),

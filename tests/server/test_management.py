@@ -49,9 +49,11 @@ def test_nothing_is_loaded_from_or_written_outside_the_repository(server, client
     for name in (str(outside), f"../{tmp_path.name}/outside", ".."):
         with refused("failed to poll"):
             server.client("grpc").load_model(name)
-    for path in (f"file:{tmp_path}/planted", f"file:1/../../../..{tmp_path}/planted"):
+    for path in (f"file:/../../..{tmp_path}/planted", f"file:1/../../../..{tmp_path}/planted"):
         with refused("a path inside the model"):
             client.load_model("uploaded", config="{}", files={path: b"x"})
+    with refused("load failed"):  # the file lands inside the model, which then has no version
+        client.load_model("uploaded", config="{}", files={f"file:{tmp_path}/planted": b"x"})
     assert not (tmp_path / "planted").exists()
     assert client.is_server_ready()
 

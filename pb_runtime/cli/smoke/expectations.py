@@ -8,6 +8,7 @@ from pb_runtime.arena.block import Array
 from pb_runtime.cli.smoke.findings import comparable
 from pb_runtime.cli.smoke.input_data import Content
 from pb_runtime.cli.smoke.plan import Plan
+from pb_runtime.server.nesting import contradicts
 from pb_runtime.wire import dtypes
 
 
@@ -21,6 +22,11 @@ def mismatch(parts: list[Array], expected: Array | Content, plan: Plan) -> str:
             content, expected = expected, expected.to_array(dtypes.from_numpy(parts[0].dtype))
         except ValueError as error:
             return f"cannot be compared: {error}"
+        if content.shape and expected.ndim > 1 and contradicts(expected.shape, content.shape):
+            return (
+                f"cannot be compared: {content.place}: its lists are nested as"
+                f" {list(expected.shape)}, but the shape is {list(content.shape)}"
+            )
         shape = content.shape or (expected.shape if expected.ndim > 1 else None)
     else:
         shape = expected.shape

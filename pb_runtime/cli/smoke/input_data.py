@@ -23,7 +23,7 @@ import numpy as np
 from pb_runtime.arena.block import Array
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.errors import InferenceError
-from pb_runtime.repository.parsing import decode
+from pb_runtime.repository.text import decode, undecoded_line
 from pb_runtime.wire import dtypes, strings
 
 
@@ -51,15 +51,14 @@ class Step:
 
 def read_input_data(file: str) -> list[list[Step]]:
     try:
-        text = decode(Path(file).read_bytes(), file).lstrip("\ufeff").rstrip("\x1a")
-        text.encode()
+        text = decode(Path(file).read_bytes(), file)
+        if line := undecoded_line(text):
+            raise UsageError(f"--input-data: {file}:{line} is not UTF-8 text; save it as UTF-8")
         return _sequences(json.loads(text, object_pairs_hook=_without_repeats), file)
     except OSError as error:
         problem = f"cannot read {file}: {error.strerror}"
     except InferenceError as error:
         problem = error.message
-    except UnicodeError:
-        problem = f"{file} is not UTF-8 text; save it as UTF-8"
     except json.JSONDecodeError as error:
         near = error.doc[error.pos :].partition("\n")[0][:20]
         problem = f"{file}:{error.lineno}:{error.colno} is not JSON: {error.msg}, at {near!r}"

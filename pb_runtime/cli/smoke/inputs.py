@@ -13,6 +13,7 @@ from pb_runtime.arena.block import Array
 from pb_runtime.cli.smoke.input_data import Content, Step
 from pb_runtime.cli.smoke.plan import Plan
 from pb_runtime.models.contract import Contract, Shape
+from pb_runtime.server.nesting import contradicts
 from pb_runtime.wire import dtypes
 
 
@@ -60,7 +61,12 @@ def _shaped(contract: Contract, name: str, content: Content, asked: Shape | None
         raise ValueError(
             f"{content.place}: {array.size} values do not fill the shape {list(shape)}"
         )
-    array = array.reshape(shape)
+    nesting, array = array.shape, array.reshape(shape)
+    if len(nesting) > 1 and contradicts(nesting, array.shape):
+        raise ValueError(
+            f"{content.place}: its lists are nested as {list(nesting)}, but the shape is"
+            f" {list(array.shape)}"
+        )
     return array[np.newaxis] if contract.max_batch_size else array
 
 

@@ -7,12 +7,14 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from pb_runtime.arena.block import Array
 from pb_runtime.cli.smoke.input_data import Step, read_input_data
 from pb_runtime.cli.usage import UsageError
+from pb_runtime.repository import lfs
 from pb_runtime.wire import dtypes
 
 # Unless --timeout says otherwise.
@@ -82,6 +84,8 @@ def _read_array(label: str, file: str) -> Array:
     except OSError as error:
         raise UsageError(f"{label}: cannot read {file}: {error.strerror}") from None
     except Exception as error:  # a damaged header fails in many ways
+        if Path(file).is_file() and lfs.is_pointer_file(Path(file)):
+            raise UsageError(f"{label}: {file}: {lfs.POINTER}") from None
         advice = "; save strings with dtype=bytes or str" if "pickle" in str(error) else ""
         raise UsageError(f"{label}: {file} is not a usable .npy file ({error}){advice}") from None
     if dtypes.from_numpy(array.dtype) is None:

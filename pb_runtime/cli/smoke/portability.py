@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import codecs
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from pb_runtime import repository
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.repository.discovery import entries, version_folders
+from pb_runtime.repository.text import encoding_of
 
 _UTILS = "triton_python_backend_utils"
 _ONLY_HERE = ("batched", "empty")
@@ -20,7 +20,6 @@ _LATE = {
     *("Logger", "MetricFamily", "PreferredMemory", "get_model_dir"),
     *("load_model", "unload_model", "is_model_ready"),
 }
-_NOT_IN_TRITONS_ENCODING = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def obstacles(source: ModelSource, config: Config) -> list[str]:
@@ -40,10 +39,8 @@ def _in_layout(source: ModelSource) -> Iterator[str]:
         yield f"a lone file is not loaded; move it to {source.name}/1/model.py"
     elif not version_folders(source.directory):
         yield "an ensemble needs a version folder too; create an empty folder named 1"
-    if source.config_file is not None:
-        start = source.config_file.read_bytes()[:3]
-        if start.startswith(_NOT_IN_TRITONS_ENCODING) or 0 in start:
-            yield "config.pbtxt is refused for its encoding; save it as UTF-8 without a BOM"
+    if source.config_file is not None and encoding_of(source.config_file.read_bytes()) != "utf-8":
+        yield "config.pbtxt is refused for its encoding; save it as UTF-8 without a BOM"
 
 
 def _in_config(config: Config) -> Iterator[str]:

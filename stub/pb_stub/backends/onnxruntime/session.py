@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
@@ -20,6 +22,7 @@ _LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _DEVICE_INITIALIZERS = "session.use_device_allocator_for_initializers"
 _FATAL_ONLY = 4
+_LFS_START = b"version https://git-lfs.github.com/spec/"
 
 
 def inspect(config: Config) -> Any:
@@ -105,12 +108,28 @@ def _load(config: Config, options: Any, gpu: int | None) -> Any:
     try:
         session = _onnxruntime().InferenceSession(path, options, chosen, enable_fallback=False)
     except Exception as error:  # onnxruntime's errors have no common base
-        raise pb_utils.TritonModelException(f"onnxruntime cannot load {path}: {error}") from None
+        message = f"onnxruntime cannot load {path}: {error}"
+        if pointers := _lfs_pointers(Path(path).parent):
+            message += (
+                f" (a Git LFS pointer stands in place of {', '.join(pointers)};"
+                " run `git lfs pull` in its repository)"
+            )
+        raise pb_utils.TritonModelException(message) from None
     if gpu is not None and _CUDA not in session.get_providers():
         raise pb_utils.TritonModelException(
             f"onnxruntime could not start its CUDA provider on GPU {gpu}; its log says why"
         )
     return session
+
+
+def _lfs_pointers(folder: Path) -> list[str]:
+    """The whole folder is searched, because a graph's weights may lie in other files."""
+    names = []
+    for file in sorted(filter(os.path.isfile, folder.rglob("*"))):
+        with suppress(OSError), file.open("rb") as stream:
+            if stream.read(len(_LFS_START)) == _LFS_START:
+                names.append(str(file.relative_to(folder)))
+    return names
 
 
 def _onnxruntime() -> Any:
