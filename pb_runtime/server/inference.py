@@ -11,8 +11,9 @@ from pb_runtime.host.request import Request
 from pb_runtime.host.tensors import from_bytes
 from pb_runtime.server.classification import classify
 from pb_runtime.server.core import Core
+from pb_runtime.server.labels import labels_of
 from pb_runtime.server.plan import Input, Plan
-from pb_runtime.server.refusals import invalid
+from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.server.regions import Region
 from pb_runtime.server.values import check_strings
 from pb_runtime.wire.codec import Response
@@ -38,10 +39,18 @@ def add_trace_context(request: Request, parent: str, state: str) -> None:
         request.trace_context = encode_parameters(context)
 
 
-def forwarded(plan: Plan, pattern: re.Pattern[str], headers: Iterable[tuple[str, str]]) -> str:
+def forwarded(plan: Plan, pattern: re.Pattern[str], headers: Iterable[tuple[str, bytes]]) -> str:
     """The model's parameters. A header wins, since a gateway may vouch for it."""
-    matched = {name: value for name, value in headers if pattern.search(name)}
-    return encode_parameters(json.loads(plan.parameters or "{}") | matched)
+    parameters = json.loads(plan.parameters or "{}")
+    for name, value in headers:
+        if pattern.search(name):
+            try:
+                parameters[name] = value.decode()
+            except UnicodeDecodeError:
+                raise invalid(
+                    f"the header {name} becomes a parameter, so it must be UTF-8: {shown(value)}"
+                ) from None
+    return encode_parameters(parameters)
 
 
 def make_request(plan: Plan, model: str, version: int, tensors: list[Tensor]) -> Request:
@@ -59,7 +68,7 @@ def make_request(plan: Plan, model: str, version: int, tensors: list[Tensor]) ->
 class Inference:
     """Wait for `call`, then `take`, until a response is the last; or else close `call`."""
 
-    __slots__ = ("_model", "_regions", "call", "plan", "request")
+    __slots__ = ("_core", "_model", "_regions", "call", "plan", "request")
 
     def __init__(self, core: Core, plan: Plan, request: Request, face: str) -> None:
         self.plan = plan
@@ -67,6 +76,7 @@ class Inference:
         if core.settings.no_sequences:
             _refuse_sequences(core, request)
         if plan.reworked:
+            self._core = core
             self._model = core.model(request.model_name, request.model_version)
             self._regions: dict[str, Region] = {
                 output.name: core.regions.find(output.place, output.name)
@@ -93,7 +103,8 @@ class Inference:
     def _rework(self, tensor: Tensor) -> Tensor:
         output = self.plan.outputs[tensor.name]
         if output.classes:
-            return classify(self._model, tensor, output.classes)
+            labels = labels_of(self._core, self._model, tensor.name)
+            return classify(self._model, tensor, output.classes, labels)
         if output.place is not None:
             if tensor.nbytes > output.place.nbytes:
                 raise invalid(

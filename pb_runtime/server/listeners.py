@@ -39,7 +39,7 @@ class Tls:
 class GrpcOptions:
     tls: Tls | None = None
     channel: Mapping[str, int] = field(default_factory=dict)
-    compress: bool = False
+    compression_level: int = 0  # from 0 for none to 3 for high
 
 
 class Listener(Protocol):
@@ -109,8 +109,9 @@ class GrpcListener:
             "grpc.max_send_message_length": -1,
             **self._options.channel,
         }
-        if self._options.compress:
-            channel["grpc.default_compression_algorithm"] = int(grpc.Compression.Gzip)
+        if level := self._options.compression_level:
+            # Given a level and no algorithm, gRPC picks one that the call's client accepts.
+            channel["grpc.default_compression_level"] = level
         credentials = None
         if tls := self._options.tls:
             credentials = grpc.ssl_server_credentials(

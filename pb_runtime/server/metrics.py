@@ -5,11 +5,11 @@ So a request pays nothing for them. Names that start with `nv_` are Triton's.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client import Metric, generate_latest
-from prometheus_client.utils import floatToGoString
 
 from pb_runtime.models.model import Model
 from pb_runtime.server import admin
@@ -126,12 +126,17 @@ def _custom(name: str, custom: dict[str, Any]) -> Metric:
         if custom["kind"] != "histogram":
             family.add_sample(name, labels, series["value"])
             continue
-        buckets = {floatToGoString(bound): count for bound, count in series["buckets"]}  # type: ignore[no-untyped-call]
+        buckets = {_bound(bound): count for bound, count in series["buckets"]}
         for bound, count in (buckets | {"+Inf": series["count"]}).items():
             family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
         family.add_sample(f"{name}_sum", labels, series["sum"])
         family.add_sample(f"{name}_count", labels, series["count"])
     return family
+
+
+def _bound(bound: float) -> str:
+    """As Triton writes it. A query matches a label's text, so le="1.0" is not le="1"."""
+    return f"{bound:.16g}" if math.isfinite(bound) else "+Inf" if bound > 0 else "-Inf"
 
 
 class _One:
@@ -140,10 +145,19 @@ class _One:
 
 
 def _render(family: Metric) -> bytes:
-    """In Triton's form, which scripts parse: no `_total` on a counter, and no `.0` on a count."""
+    """In Triton's form, which scripts parse: no `_total` on a counter, and plain numbers."""
     text = generate_latest(_One(family))
     description, kind, *samples = text.split(b"\n")
     if family.type == "counter":
         added, name = f"{family.name}_total".encode(), family.name.encode()
         description, kind = description.replace(added, name, 1), kind.replace(added, name, 1)
-    return b"\n".join([description, kind, *(line.removesuffix(b".0") for line in samples)])
+    return b"\n".join([description, kind, *map(_with_plain_number, samples)])
+
+
+def _with_plain_number(sample: bytes) -> bytes:
+    """The library writes 12345678 as 1.2345678e+07, and 3 as 3.0."""
+    series, _, text = sample.rpartition(b" ")
+    if not text or not math.isfinite(value := float(text)):
+        return sample
+    is_count = value.is_integer() and abs(value) < 2**64
+    return b"%b %r" % (series, int(value) if is_count else value)

@@ -81,8 +81,6 @@ def make_plan(
                 f"parameter '{key}' has invalid type. It should be either 'int', 'bool',"
                 f" 'double' or 'string', not {shown(value)}"
             )
-        if isinstance(value, float) and not math.isfinite(value):
-            raise invalid(f"parameter '{key}' must be finite, since models read it from JSON")
     sequence = parameters.get("sequence_id")
     return Plan(
         tuple(inputs),

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pb_runtime.server.nesting import contradicts
 from pb_runtime.server.plan import Input, Shape
 from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.wire import strings
@@ -44,7 +45,14 @@ def listed_input(name: str, dtype: str, shape: Shape, values: list[Any]) -> Inpu
     if dtype == "BF16":
         raise invalid(f"input '{name}' is BF16, which can be sent only as binary data")
     types = set(map(type, values))
+    nesting = [len(values)]
     while types == {list}:
+        if len(lengths := set(map(len, values))) > 1:
+            raise invalid(
+                f"input '{name}' has rows of different lengths, from {min(lengths)} to"
+                f" {max(lengths)}; a tensor's rows are all as long, so pad them"
+            )
+        nesting += lengths
         values = list(chain.from_iterable(values))
         types = set(map(type, values))
     if wrong := types - _TYPES.get(dtype, {int}):
@@ -54,6 +62,11 @@ def listed_input(name: str, dtype: str, shape: Shape, values: list[Any]) -> Inpu
         raise invalid(
             f"input '{name}' has {len(values)} values, but its shape {list(shape)}"
             f" needs {math.prod(shape)}"
+        )
+    if len(nesting) > 1 and contradicts(nesting, shape):
+        raise invalid(
+            f"the values of input '{name}' are nested as {nesting}, but its shape is"
+            f" {list(shape)}; nest them as the shape says, or send one flat list"
         )
     try:
         data = _pack(dtype, values)

@@ -5,7 +5,6 @@ Where Triton gives a 500 for the client's own mistake, ours is a 400 with the sa
 
 import json
 import os
-import shlex
 import shutil
 import uuid
 from pathlib import Path
@@ -17,8 +16,9 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from differential import servers
 from differential.helpers import wait_until
-from serving import PROTOCOLS, SERVE, Server, tensors
+from serving import tensors
 
 MODELS = ("mirror", "versioned", "streamer", "pipeline", "shaped", "direct", "queued")
 X = {"name": "X", "datatype": "INT32", "shape": [2], "data": [1, 5]}
@@ -26,20 +26,14 @@ Y = {"name": "Y", "datatype": "INT32", "shape": [2], "data": [2, 6]}
 REGIONS = "/v2/systemsharedmemory"
 
 
-@pytest.fixture(scope="module", params=["pb", "triton"])
+@pytest.fixture(scope="module", params=servers.KINDS)
 def server(request, tmp_path_factory):
-    command = SERVE if request.param == "pb" else shlex.split(os.environ.get("PB_TRITONSERVER", ""))
-    if not command:
-        pytest.skip("PB_TRITONSERVER is not set")
     repository = tmp_path_factory.mktemp(request.param) / "models"
     for name in MODELS:
         shutil.copytree(Path(__file__).parent / "models" / name, repository / name)
         (repository / name / "1").mkdir(exist_ok=True)
-    flags = ["--model-control-mode=explicit", "--exit-timeout-secs=10"]
-    flags += [f"--{name}-address=127.0.0.1" for name in (*PROTOCOLS, "metrics")]
-    flags += [f"--load-model={name}" for name in MODELS if name != "queued"]
-    with Server(repository, *flags, command=command) as started:
-        started.blames_itself = request.param == "triton"
+    flags = [f"--load-model={name}" for name in MODELS if name != "queued"]
+    with servers.start(request.param, repository, *flags) as started:
         yield started
 
 
@@ -218,7 +212,7 @@ def test_an_output_in_a_region_is_only_described(server, stub, memory):
 def test_http_errors_have_these_statuses_and_phrases(server, memory, sent, status, phrase):
     reply = server.request(*sent)
     assert phrase in reply.error
-    assert reply.status == (status or (500 if server.blames_itself else 400))
+    assert reply.status == (status or (500 if server.is_triton else 400))
 
 
 @pytest.mark.parametrize(

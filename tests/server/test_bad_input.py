@@ -244,7 +244,6 @@ X = 'inputs { name: "x" datatype: "%s" shape: %s %s }'
         (message(X % ("FP16", 1, "contents { fp32_contents: 1 }")), "only in raw_input_contents"),
         (message(X % ("BYTES", 1, "") + 'raw_input_contents: "abcd"'), "end in the middle"),
         (message('parameters { key: "a" value {} }'), "parameter 'a' has invalid type"),
-        (message('parameters { key: "a" value { double_param: nan } }'), "must be finite"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

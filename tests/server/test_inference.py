@@ -95,7 +95,8 @@ def test_bodies_may_be_compressed(server, algorithm):
         result = server.client(protocol).infer("echo", tensors(protocol, arrays), **options)
         assert np.array_equal(result.as_numpy("OUT"), arrays["IN"])
     accepted = {"Accept-Encoding": f"br, identity;q=0.1, {algorithm};q=0.5"}
-    assert server.request("GET", "/v2", None, accepted).headers["Content-Encoding"] == algorithm
+    reply = server.request("POST", "/v2/models/report/infer", {"inputs": []}, accepted)
+    assert reply.headers["Content-Encoding"] == algorithm
 
 
 def test_a_chunked_body_needs_no_length(server):

@@ -157,8 +157,8 @@ def test_a_failed_model_leaves_the_others_served_and_the_server_not_ready(guarde
 
 
 def test_meaningless_flags_get_a_warning_without_their_values(guarded):
-    assert "--pinned-memory-pool-byte-size has no meaning here" in guarded.log()
-    assert "--backend-config=python,token has no meaning here" in guarded.log()
+    assert "--pinned-memory-pool-byte-size is not supported" in guarded.log()
+    assert "--backend-config=python,token is not supported" in guarded.log()
     assert "secret" not in guarded.log()
     assert "up to --arena-limit" in guarded.log()
 

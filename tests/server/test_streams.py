@@ -70,8 +70,14 @@ def test_a_long_stream_arrives_whole_and_in_order(server):
     assert [event["WORD"] for event in reply.events()] == words
 
 
-def test_an_error_is_the_status_at_first_and_an_event_later(server):
-    assert generate(server, "words", {"TEXT": "fail"}, "generate_stream").status == 503
+def test_a_misspelt_input_is_shown_beside_the_models_own(server):
+    error = generate(server, "words", {"TXET": "a"}).error
+    assert "The model's inputs are ['TEXT'], so ['TXET'] were taken as parameters" in error
+
+
+def test_an_error_is_an_event_and_the_first_response_sets_the_status(server):
+    first = generate(server, "words", {"TEXT": "fail"}, "generate_stream")
+    assert (first.status, first.events()) == (503, [{"error": "lost for words"}])
     later = generate(server, "words", {"TEXT": "a fail"}, "generate_stream")
     assert (later.status, later.events()[1:]) == (200, [{"error": "lost for words"}])
 

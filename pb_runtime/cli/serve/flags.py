@@ -1,6 +1,6 @@
 """tritonserver's flags, and a few of our own.
 
-A flag that has no meaning here is accepted with a warning, but only if it is listed:
+A flag that is not supported is accepted with a warning, but only if it is listed:
 an unknown one may be a mistyped restriction, so the server does not start.
 """
 
@@ -24,6 +24,7 @@ IGNORED = (
     *("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size", "cuda-virtual-address-size"),
     *("min-supported-compute-capability", "buffer-manager-thread-count", "model-load-gpu-limit"),
 )
+COMPRESSION_LEVELS = ("none", "low", "medium", "high")
 GRPC_CHANNEL = {
     "grpc-keepalive-time": "grpc.keepalive_time_ms",
     "grpc-keepalive-timeout": "grpc.keepalive_timeout_ms",
@@ -68,8 +69,9 @@ def _repeated(metavar: str) -> dict[str, Any]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = True  # as in tritonserver, whose users write --model-repo
     parser.usage = "%(prog)s --model-repository DIR [FLAG ...]"
-    parser.epilog = "tritonserver's other flags are accepted, and ignored with a warning."
+    parser.epilog = "tritonserver's other flags are not supported, and get a warning."
     _add_models(parser.add_argument_group("models").add_argument)
     _add_endpoints(parser.add_argument_group("endpoints").add_argument)
     _add_security(parser.add_argument_group("security").add_argument)
@@ -138,7 +140,7 @@ def _add_endpoints(add: Any) -> None:
     )
     add(
         "--grpc-infer-response-compression-level",
-        choices=("none", "low", "medium", "high"),
+        choices=COMPRESSION_LEVELS,
         type=str.lower,
         default="none",
     )

@@ -13,7 +13,8 @@ from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-from pb_runtime.cli.serve.flags import GRPC_CHANNEL, IGNORED, boolean
+from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, GRPC_CHANNEL, IGNORED, boolean
+from pb_runtime.cli.serve.patterns import header_pattern
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.models.options import Options
 from pb_runtime.repository.discovery import absolute
@@ -68,7 +69,7 @@ def _value(flags: Namespace, name: str) -> Any:
 def _warn_of_ignored(flags: Namespace) -> None:
     for name in (*IGNORED, "disable-auto-complete-config"):
         if _value(flags, name):
-            log.warning("--%s has no meaning here, and is ignored", name)
+            log.warning("--%s is not supported, and is ignored", name)
     if flags.model_config_name:
         raise UsageError(
             "--model-config-name is not supported, and ignoring it would serve other configs than"
@@ -115,7 +116,7 @@ def _onnx_parameters(settings: list[str]) -> dict[str, str]:
             raise UsageError("--backend-config takes [BACKEND,]KEY=VALUE")
         if backend not in ("", "onnxruntime") or key not in _ONNX_SETTINGS:
             hint = "; the arena grows as needed, up to --arena-limit" if "byte-size" in key else ""
-            log.warning("--backend-config=%s has no meaning here, and is ignored%s", name, hint)
+            log.warning("--backend-config=%s is not supported, and is ignored%s", name, hint)
         elif not value.isdecimal():
             raise UsageError(f"--backend-config={name} must be a whole number, 0 or more")
         else:
@@ -179,7 +180,7 @@ def _access(flags: Namespace, forward_flag: str, restrict_flag: str) -> Access:
             restricted[api] = (found[2], found[3])
     pattern = _value(flags, forward_flag)
     try:
-        return Access(re.compile(pattern, re.IGNORECASE) if pattern else None, restricted)
+        return Access(header_pattern(pattern) if pattern else None, restricted)
     except re.error as error:
         raise UsageError(f"--{forward_flag} is not a regular expression: {error}") from None
 
@@ -196,7 +197,8 @@ def _grpc_options(flags: Namespace) -> GrpcOptions:
         for name, option in GRPC_CHANNEL.items()
         if _value(flags, name) is not None and (_value(flags, name) or "-age" not in name)
     }
-    return GrpcOptions(tls, channel, flags.grpc_infer_response_compression_level != "none")
+    level = COMPRESSION_LEVELS.index(flags.grpc_infer_response_compression_level)
+    return GrpcOptions(tls, channel, level)
 
 
 def _pem(flags: Namespace, name: str) -> bytes:
@@ -216,7 +218,7 @@ def _latency_metrics(flags: Namespace) -> bool:
     for setting in flags.metrics_config:
         key, _, value = setting.partition("=")
         if key != "counter_latencies":
-            log.warning("--metrics-config=%s has no meaning here, and is ignored", key)
+            log.warning("--metrics-config=%s is not supported, and is ignored", key)
             continue
         try:
             wanted = boolean(value)

@@ -41,7 +41,7 @@ def _start(core: Core, parts: messages.Parts, headers: dict[str, Any], streamed:
     if "traceparent" in headers:
         add_trace_context(request, headers["traceparent"], headers.get("tracestate", ""))
     if pattern := core.settings.grpc.forward:
-        texts = ((name, value) for name, value in headers.items() if isinstance(value, str))
+        texts = ((name, value.encode()) for name, value in headers.items() if type(value) is str)
         request.parameters = forwarded(plan, pattern, texts)
     return Inference(core, plan, request, "ModelInfer RPC")
 

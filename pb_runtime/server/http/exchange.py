@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+import re
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -49,6 +50,7 @@ class Exchange:
         "_chunks",
         "_more",
         "_receive",
+        "_scope",
         "_sweeper",
         "core",
         "headers",
@@ -59,6 +61,7 @@ class Exchange:
         self.core = core
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.send = send
+        self._scope = scope
         self._receive = receive
         self._chunk = b""
         self._chunks = 0
@@ -167,12 +170,18 @@ class Exchange:
             state = headers.get(b"tracestate", b"").decode("latin-1")
             add_trace_context(request, headers[b"traceparent"].decode("latin-1"), state)
         if pattern := self.core.settings.http.forward:
-            pairs = ((k.decode("latin-1"), v.decode(errors="replace")) for k, v in headers.items())
-            request.parameters = forwarded(plan, pattern, pairs)
+            request.parameters = forwarded(plan, pattern, self._named_headers(pattern))
         inference = Inference(self.core, plan, request, "HTTP end point")
         self._sweeper = sweeper_of(asyncio.get_running_loop())
         self._sweeper.add(inference.call, self._close_on_disconnect)
         return inference
+
+    def _named_headers(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:
+        """A pattern that minds case sees each name as it was sent. Any other sees lower case."""
+        headers = self._scope["headers"]
+        if not pattern.flags & re.IGNORECASE and (names := self._scope.get("header_names")):
+            headers = zip(names, (value for _, value in headers), strict=True)
+        return ((name.decode("latin-1"), value) for name, value in headers)
 
     def finish(self, call: Call) -> None:
         self._sweeper.remove(call)
@@ -190,8 +199,6 @@ class Exchange:
     async def reply(
         self, status: int, headers: Headers, parts: Sequence[bytes | memoryview]
     ) -> None:
-        if b"accept-encoding" in self.headers:
-            parts = await compression.compress(self.headers[b"accept-encoding"], headers, parts)
         size = sum(map(len, parts))
         headers.append((b"content-length", b"%d" % size))
         send = self.send
@@ -206,8 +213,7 @@ class Exchange:
         await self.reply(200, [JSON], [b"" if document is None else orjson.dumps(document)])
 
     async def fail(self, error: InferenceError, status: int = 0) -> None:
-        status = status or (413 if isinstance(error, TooLarge) else _STATUS.get(error.code, 400))
-        await self.reply(status, [JSON], [error_json(error)])
+        await self.reply(status or status_of(error), [JSON], [error_json(error)])
 
 
 @lru_cache(256)
@@ -218,6 +224,10 @@ def size_in(header: bytes, value: bytes | None) -> int | None:
         text = shown(value.decode("latin-1"))
         raise invalid(f"the header {header.decode()} must be a number of bytes, not {text}")
     return int(value)
+
+
+def status_of(error: InferenceError) -> int:
+    return 413 if isinstance(error, TooLarge) else _STATUS.get(error.code, 400)
 
 
 def error_json(error: InferenceError) -> bytes:

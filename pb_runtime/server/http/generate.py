@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import math
 from typing import Any
 
 import orjson
 
-from pb_runtime.errors import InferenceError
+from pb_runtime.errors import InferenceError, restate
 from pb_runtime.models.model import Model
+from pb_runtime.server.http.characters import Characters
 from pb_runtime.server.http.documents import Document, member, values_of
-from pb_runtime.server.http.exchange import JSON, Exchange, error_json
+from pb_runtime.server.http.exchange import JSON, Exchange, error_json, status_of
 from pb_runtime.server.inference import Inference, fetch, make_request
 from pb_runtime.server.plan import Input, make_plan, parse_version
-from pb_runtime.server.refusals import expected, invalid
+from pb_runtime.server.refusals import expected, invalid, shown
 from pb_runtime.server.values import listed_input
 from pb_runtime.wire.codec import Response
 
@@ -24,6 +26,10 @@ _EVENT_STREAM = (
     (b"x-accel-buffering", b"no"),  # or else nginx holds the tokens back
 )
 _MOST_EVENTS_AT_ONCE = 64
+# A parameter's number passes through as it was written, since orjson has no NaN or long integer.
+_PARAMETERS = json.JSONDecoder(
+    parse_int=orjson.Fragment, parse_float=orjson.Fragment, parse_constant=orjson.Fragment
+)
 
 
 async def generate(exchange: Exchange, model: str, version: str) -> None:
@@ -48,24 +54,25 @@ async def generate(exchange: Exchange, model: str, version: str) -> None:
             f" that generates various number of responses: '{model}' sent"
             f" {'more' if answers else 'none'}"
         )
-    await exchange.reply(200, [JSON], [_encode(inference, answers[0])])
+    await exchange.reply(200, [JSON], [_encode(inference, answers[0], Characters(), True)])
 
 
 async def generate_stream(exchange: Exchange, model: str, version: str) -> None:
-    """The status is that of the first response. A later error is an event of its own."""
+    """The status is that of the first response. Each error, the first too, is an event."""
     inference = await _start(exchange, model, version)
     call, send, wait = inference.call, exchange.send, exchange.core.engine.loops.wait
     try:
         await wait(call)
         response = inference.take()
-        if response.error is not None and response.last:
-            return await exchange.fail(response.error)
-        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_STREAM)})
+        status = 200 if response.error is None else status_of(response.error)
+        headers = list(_EVENT_STREAM)
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        characters = Characters()
         while True:
-            events = [_event(inference, response)]
+            events = [_events(inference, response, characters)]
             while call.ready and len(events) < _MOST_EVENTS_AT_ONCE:
                 response = inference.take()
-                events.append(_event(inference, response))
+                events.append(_events(inference, response, characters))
             body = b"".join(events)
             await send({"type": "http.response.body", "body": body, "more_body": not response.last})
             if response.last:
@@ -96,7 +103,16 @@ async def _start(exchange: Exchange, name: str, version: str) -> Inference:
     plan = make_plan(inputs, [], parameters, request_id)
     request = make_request(plan, name, number, [fetch(core, spec) for spec in inputs])
     request.is_decoupled = True
-    return exchange.start(plan, request)
+    try:
+        return exchange.start(plan, request)
+    except InferenceError as error:
+        if "missing required input" not in error.message:
+            raise
+        # A misspelt input is a parameter by now, so the refusal does not show it.
+        hint = f" The model's inputs are {list(declared)}"
+        if parameters:
+            hint += f", so {shown(list(parameters))} were taken as parameters"
+        raise restate(error, f"{error.message}{hint}.") from None
 
 
 def _input(model: Model, name: str, value: Any) -> Input:
@@ -130,26 +146,42 @@ def _guess_type(values: list[Any]) -> str:
     return next((name for kind, name in names.items() if kind in types), "FP64")
 
 
-def _event(inference: Inference, response: Response) -> bytes:
+def _events(inference: Inference, response: Response, characters: Characters) -> bytes:
+    """Nothing for an empty response, and one more event if the stream ends inside a character."""
+    event = _event(inference, response, characters)
+    if not response.last or not (unfinished := characters.unfinished()):
+        return event
+    marks = b"data: %b\n\n" % orjson.dumps(_heading(inference) | unfinished)
+    return event + marks if response.error is None else marks + event
+
+
+def _event(inference: Inference, response: Response, characters: Characters) -> bytes:
     """JSON escapes line ends, so no text can end an event early."""
     if response.error is not None:
         return b"data: %b\n\n" % error_json(response.error)
+    if response.empty:
+        return b""
     try:
-        return b"" if response.empty else b"data: %b\n\n" % _encode(inference, response)
+        return b"data: %b\n\n" % _encode(inference, response, characters, response.last)
     except Exception as error:  # the status has gone out already
         return b"data: %b\n\n" % error_json(expected(error))
 
 
-def _encode(inference: Inference, response: Response) -> bytes:
+def _heading(inference: Inference) -> Document:
     request = inference.request
     document: Document = {"id": request.request_id} if request.request_id else {}
     document["model_name"] = request.model_name
     document["model_version"] = str(request.model_version)
+    return document
+
+
+def _encode(inference: Inference, response: Response, characters: Characters, last: bool) -> bytes:
+    document = _heading(inference)
     if response.parameters:
-        document |= orjson.loads(response.parameters)
+        document |= _PARAMETERS.decode(response.parameters)
     for tensor in response.outputs:
-        # A token may end in the middle of a character, which must not end the stream.
-        values = values_of(tensor, "replace")
+        is_text = tensor.dtype == "BYTES"
+        values = characters.values_of(tensor, last) if is_text else values_of(tensor)
         single = math.prod(tensor.shape) == 1
         document[tensor.name] = orjson.Fragment(values[1:-1] if single else values)
     return orjson.dumps(document)

@@ -43,6 +43,7 @@ class HeadParser:
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
+        self._names: list[bytes] = []  # as they were sent
         self._keep_alive = False
 
     def feed(self, data: bytes) -> None:
@@ -53,6 +54,7 @@ class HeadParser:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name.lower(), value.rstrip(b" \t")))
+        self._names.append(name)
 
     def on_headers_complete(self) -> None:
         self._keep_alive = self._parser.should_keep_alive()
@@ -64,7 +66,8 @@ class HeadParser:
         if (method := self._parser.get_method().decode()) == "CONNECT":
             raise Malformed("this server is not a proxy")
         try:
-            path = unquote((httptools.parse_url(self._url).path or b"/").decode("ascii"))
+            quoted = (httptools.parse_url(self._url).path or b"/").decode("ascii")
+            path = unquote(quoted, errors="strict")
         except (httptools.HttpParserError, UnicodeDecodeError):
             raise Malformed("its URL is not valid") from None
         codings = [value.lower() for name, value in self._headers if name == b"transfer-encoding"]
@@ -76,6 +79,7 @@ class HeadParser:
             "method": method,
             "path": path,
             "headers": self._headers,
+            "header_names": self._names,  # not ASGI's, which has them only in lower case
         }
         return Head(
             scope,

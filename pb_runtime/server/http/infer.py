@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import orjson
 
 from pb_runtime.models.model import Model
-from pb_runtime.server.http import documents
+from pb_runtime.server.http import compression, documents
 from pb_runtime.server.http.documents import Document, member, objects
 from pb_runtime.server.http.exchange import JSON, Exchange, size_in
 from pb_runtime.server.inference import Inference, fetch, make_request
@@ -80,6 +81,10 @@ async def infer(exchange: Exchange, model: str, version: str) -> None:
             return await exchange.fail(response.error)
         parts = _encode(inference, response)
         headers = [JSON] if len(parts) == 1 else [_BINARY, (_HEAD_SIZE, b"%d" % len(parts[0]))]
+        # No other reply is compressed: tritonclient.http.aio accepts gzip on every request,
+        # but expands it only here.
+        if b"accept-encoding" in exchange.headers:
+            parts = await compression.compress(exchange.headers[b"accept-encoding"], headers, parts)
         await exchange.reply(200, headers, parts)
     finally:
         exchange.finish(inference.call)
@@ -172,7 +177,7 @@ async def _read_raw(exchange: Exchange, model: Model, size: int) -> tuple[Plan, 
     return make_plan([spec], [], {"binary_data_output": True}), [tensor]
 
 
-def _encode(inference: Inference, response: Response) -> list[bytes | memoryview]:
+def _encode(inference: Inference, response: Response) -> Sequence[bytes | memoryview]:
     """The JSON head, and then each binary output."""
     plan, request = inference.plan, inference.request
     document: Document = {"id": request.request_id} if request.request_id else {}
@@ -192,6 +197,8 @@ def _encode(inference: Inference, response: Response) -> list[bytes | memoryview
             entry["parameters"] = {"binary_data_size": tensor.nbytes}
             parts.append(held(tensor))
         else:
-            entry["data"] = orjson.Fragment(documents.values_of(tensor))
+            # A label that is not UTF-8 does not cost the class its score and index.
+            errors = "replace" if output and output.classes else "strict"
+            entry["data"] = orjson.Fragment(documents.values_of(tensor, errors))
     parts[0] = orjson.dumps(document)
     return parts
