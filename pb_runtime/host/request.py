@@ -32,6 +32,22 @@ class Holder(Protocol):
         """The ways in which `request` can move on; each needs all of its requests answered."""
 
 
+@dataclass(slots=True)
+class StepTimes:
+    """How long the steps of an ensemble's request have waited and run, in all."""
+
+    queue_ns: int = 0
+    compute_ns: int = 0
+
+    def add(self, step: Request, now_ns: int) -> None:
+        """Count a step that has just given its last response."""
+        own = step.step_times or StepTimes(
+            step.started_ns - step.received_ns, now_ns - step.started_ns
+        )
+        self.queue_ns += own.queue_ns
+        self.compute_ns += own.compute_ns
+
+
 @dataclass(slots=True, eq=False)
 class Request(RequestData):
     sink: Sink = discard
@@ -47,6 +63,7 @@ class Request(RequestData):
     overrun: int = 0  # responses that have come since it was paused
     received_ns: int = 0
     started_ns: int = 0
+    step_times: StepTimes | None = None  # if it is an ensemble's
 
     def respond(self, response: Response) -> None:
         sink = self.sink

@@ -39,6 +39,9 @@ class Statistics:
             tally = self.success
             self.inferences += request.batch_size
             self.queue_ns += request.started_ns - request.received_ns
+            if request.step_times is not None:
+                self.queue_ns += request.step_times.queue_ns
+                self.compute_ns += request.step_times.compute_ns
         else:
             tally = self.failure
             self.failures[_reason(request, error)] += 1

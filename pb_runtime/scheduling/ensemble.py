@@ -2,22 +2,23 @@
 
 Every reader of a tensor gets its own alias, so a tensor with two readers is
 shared, and neither can see the other's writes. A step runs once for each set of
-inputs, one run at a time, which keeps a stream in order. A tensor that is not
-streamed serves every run of a step that also reads a stream.
+inputs (see `ensemble_inbox.py`), one run at a time, which keeps a stream in order.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Collection
+from dataclasses import replace
 from functools import lru_cache, partial
+from time import monotonic_ns
 from typing import Protocol
 
 from pb_runtime.errors import Code, InferenceError, restate
-from pb_runtime.host.request import Request
+from pb_runtime.host.request import Request, StepTimes
 from pb_runtime.repository import Config
 from pb_runtime.scheduling.base import Scheduler
-from pb_runtime.scheduling.ensemble_plan import Plan, Step, make_plan, steps_of
+from pb_runtime.scheduling.ensemble_inbox import Inbox, Inputs, Origin, Value
+from pb_runtime.scheduling.ensemble_plan import Plan, PlannedStep, make_plan, steps_of
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.tensor import Tensor
 
@@ -32,6 +33,9 @@ class Member(Protocol):
 
     def adapt(self, tensors: list[Tensor]) -> None:
         """Add or drop a batch dimension of 1 where only one side of a connection batches."""
+
+    def requires(self, names: Collection[str]) -> bool:
+        """Whether its config declares any of these inputs, and not as optional."""
 
 
 class Router(Protocol):
@@ -80,12 +84,10 @@ class Run:
         self._ensemble = ensemble
         self._plan = plan
         self._request = request
-        # For each step, each input's waiting values. None stands for one that was left out.
-        self._inboxes: list[dict[str, deque[Tensor | None]]] = [
-            {name: deque() for name in step.inputs} for step in plan.steps
-        ]
+        self._inboxes = [Inbox(step) for step in plan.steps]
         self._children: dict[int, Request] = {}
-        self._parameters = ""
+        self._responses = [0] * len(plan.steps)  # how many each step has given
+        self._times = request.step_times = StepTimes()
         self._advancing = False
 
     def start(self) -> None:
@@ -93,8 +95,7 @@ class Run:
         request.holder = self
         request.started_ns = request.received_ns
         self._ensemble.runs.add(self)
-        produced = {name for step in self._plan.steps for name in step.outputs.values()}
-        self._distribute(request.inputs, {n: n for n in self._plan.readers if n not in produced})
+        self._distribute(request.inputs, self._plan.inputs, Origin())
         self._advance()
 
     def finish(self, response: Response) -> None:
@@ -114,14 +115,25 @@ class Run:
     def obstacles(self, request: Request) -> list[Collection[Request]]:
         return [list(self._children.values())]
 
-    def _distribute(self, tensors: list[Tensor], names: dict[str, str]) -> None:
+    def _distribute(self, tensors: list[Tensor], names: dict[str, str], origin: Origin) -> None:
         """Take `tensors` away from their owner, and give each to its readers."""
         by_name = {tensor.name: tensor for tensor in tensors}
         tensors.clear()
         for given_name, name in names.items():
             tensor = by_name.get(given_name)
             for index, own_name in self._plan.readers.get(name, ()):
-                self._inboxes[index][own_name].append(tensor and tensor.alias(own_name))
+                value = Value(tensor and tensor.alias(own_name), origin)
+                self._inboxes[index].waiting[own_name].append(value)
+
+    def _pass_on(self, index: int, origin: Origin, response: Response) -> None:
+        """Distribute what a step has made of the inputs that came from `origin`."""
+        step = self._plan.steps[index]
+        if step.is_decoupled:
+            origin = replace(origin, responses=origin.responses | {index: self._responses[index]})
+        if response.parameters:
+            origin = Origin(origin.responses, response.parameters, step.rank)
+        self._responses[index] += 1
+        self._distribute(response.outputs, step.outputs, origin)
 
     def _advance(self) -> None:
         if self._advancing:  # a step was answered while it was being submitted
@@ -140,11 +152,10 @@ class Run:
 
     def _run_one(self) -> bool:
         for index, step in enumerate(self._plan.steps):
-            ready = index not in self._children and all(self._inboxes[index].values())
-            if ready and not self._is_ahead(index):
-                inputs = self._take_inputs(index, step)
-                if inputs is not None:
-                    (self._call if step.model_name else self._answer)(index, step, inputs)
+            if index in self._children or not self._inboxes[index].is_ready():
+                continue
+            if not self._is_ahead(index):
+                (self._call if step.model_name else self._answer)(index, step)
                 return True
         return False
 
@@ -154,8 +165,8 @@ class Run:
             return self._request.paused
         # A reader that starves on another input does not count, or a join could deadlock.
         return any(
-            len(self._inboxes[reader][own_name]) >= _MOST_BACKLOG
-            and all(self._inboxes[reader].values())
+            len(self._inboxes[reader].waiting[own_name]) >= _MOST_BACKLOG
+            and self._inboxes[reader].is_ready()
             for name in step.outputs.values()
             for reader, own_name in self._plan.readers.get(name, ())
         )
@@ -167,30 +178,26 @@ class Run:
             for other in self._children.values()
         )
 
-    def _take_inputs(self, index: int, step: Step) -> list[Tensor] | None:
-        """None if the stream's response held nothing for this step."""
-        inbox, streamed = self._inboxes[index], self._plan.streamed
-        if streamed.isdisjoint(step.inputs.values()):
-            return [tensor for values in inbox.values() if (tensor := values.popleft())]
-        fresh = [inbox[own].popleft() for own, name in step.inputs.items() if name in streamed]
-        fixed = [inbox[own][0] for own, name in step.inputs.items() if name not in streamed]
-        if not any(fresh):
-            return None
-        return [t for t in fresh if t] + [t.alias(t.name) for t in fixed if t]
-
-    def _answer(self, index: int, step: Step, outputs: list[Tensor]) -> None:
-        response = Response(outputs, parameters=self._parameters)
-        if self._plan.streamed.isdisjoint(step.inputs):
+    def _answer(self, index: int, step: PlannedStep) -> None:
+        inputs = self._inboxes[index].take()
+        response = Response(inputs.tensors, not step.streamed, parameters=inputs.origin.parameters)
+        if response.last:
             self.finish(response)
-        else:
-            response.last = False
+        elif inputs.has_news:
             self._request.respond(response)
 
-    def _call(self, index: int, step: Step, inputs: list[Tensor]) -> None:
+    def _call(self, index: int, step: PlannedStep) -> None:
         parent, router = self._request, self._ensemble.router
+        inputs = self._inboxes[index].take()
+        try:
+            model = router.find(step.model_name, step.model_version)
+        except InferenceError as error:
+            return self.finish(Response([], error=self._ensemble.blame(error)))
+        if _has_nothing_for(step, model, inputs):
+            return self._pass_on(index, inputs.origin, Response([]))
         child = self._children[index] = Request(
             step.model_name,
-            inputs,
+            inputs.tensors,
             tuple(step.outputs),
             model_version=step.model_version,
             timeout=parent.timeout,
@@ -202,22 +209,31 @@ class Run:
             trace_context=parent.trace_context,
             priority=parent.priority,
             caller=parent.caller and self._ensemble.name,
-            sink=partial(self._collect, index),
+            sink=partial(self._collect, index, inputs.origin, self._responses[index]),
         )
         try:
-            router.find(step.model_name, step.model_version).adapt(inputs)
+            model.adapt(child.inputs)
             router.submit(child)
         except InferenceError as error:
             child.fail(restate(error))
 
-    def _collect(self, index: int, response: Response) -> None:
+    def _collect(self, index: int, origin: Origin, earlier: int, response: Response) -> None:
+        """`earlier` is the number of responses that the step gave before this run."""
         if response.last:
-            del self._children[index]
+            self._times.add(self._children.pop(index), monotonic_ns())
         if self._request.done:
             return
         if response.error is not None:
             return self.finish(Response([], error=self._ensemble.blame(response.error)))
-        if not response.empty:
-            self._parameters = response.parameters or self._parameters
-            self._distribute(response.outputs, self._plan.steps[index].outputs)
+        # Within a stream, a run that sends nothing counts as one response that omits everything.
+        was_silent = self._responses[index] == earlier and self._plan.steps[index].streamed
+        if not response.empty or was_silent:
+            self._pass_on(index, origin, response)
         self._advance()
+
+
+def _has_nothing_for(step: PlannedStep, model: Member, inputs: Inputs) -> bool:
+    """Whether a stream's response lacks what a step needs, so that the step passes it by."""
+    return bool(inputs.omitted) and (
+        inputs.omitted >= step.streamed - step.reused or model.requires(inputs.omitted)
+    )
