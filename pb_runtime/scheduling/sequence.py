@@ -1,6 +1,7 @@
 """The sequence batcher: each sequence runs on one instance, in order, one request at a time.
 
     backlog -> seated -> ended by END, by a cancellation, by idling, or by a crash
+        \\-> ended by the timeout of one of its requests
 
 A sequence never continues on lost state. When its stub dies, its requests fail
 until the next START. In an iterative sequence, one request is the whole sequence,
@@ -15,7 +16,7 @@ from collections.abc import Collection
 from functools import partial
 from time import monotonic_ns
 
-from pb_runtime.errors import Code, InferenceError, restate
+from pb_runtime.errors import Code, DeadlineExceeded, InferenceError, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
 from pb_runtime.host.request import Request, Sink
@@ -81,6 +82,9 @@ class SequenceBatcher(InstanceScheduler):
             request.sink = partial(self._keep_state, sequence, request.sink)
         self._advance(sequence)
         self.dispatch()
+        if request.timeout and sequence in self._backlog:
+            time_out = partial(self._time_out, sequence, request.timeout)
+            sequence.backlog_timers.append(self._timers.call_later(request.timeout / 1e6, time_out))
 
     def continues(self, request: Request) -> bool:
         sequence = self._by_id.get(request.correlation_id)
@@ -258,6 +262,7 @@ class SequenceBatcher(InstanceScheduler):
             sequence.idle_timer = self._timers.call_later(self._idle_seconds, expire)
         else:
             self._backlog.pop(sequence, None)
+            sequence.leave_backlog()
             if self._by_id.get(sequence.id) is sequence:
                 del self._by_id[sequence.id]
             if sequence.slots is not None:
@@ -269,6 +274,14 @@ class SequenceBatcher(InstanceScheduler):
         why = f"expired after {self._idle_seconds:g} s without a request"
         self._abort(sequence, self._missing_start(sequence.id, why))
         self.dispatch()
+
+    def _time_out(self, sequence: Sequence, timeout: int) -> None:
+        """One request has waited too long for a slot, and the rest cannot run without it."""
+        error = DeadlineExceeded(
+            f"Request timeout expired: timeout of the corresponding sequence has been expired."
+            f" Sequence {sequence.id} waited {timeout} us for a slot of model '{self._name}'"
+        )
+        self._abort(sequence, error, self._missing_start(sequence.id, "timed out"))
 
     def _abort(
         self,

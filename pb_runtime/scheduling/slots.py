@@ -27,6 +27,11 @@ class Sequence:
     slot: int = 0
     state: dict[str, Tensor] = field(default_factory=dict)
     idle_timer: Timer | None = None
+    backlog_timers: list[Timer] = field(default_factory=list)  # its requests' timeouts
+
+    def leave_backlog(self) -> None:
+        while self.backlog_timers:
+            self.backlog_timers.pop().cancel()
 
 
 class Slots:
@@ -52,6 +57,7 @@ class Slots:
         return len(self.seated) < self._count
 
     def seat(self, sequence: Sequence) -> None:
+        sequence.leave_backlog()
         sequence.slots = self
         sequence.slot = heapq.heappop(self._vacated) if self._vacated else len(self.seated)
         self.seated[sequence.slot] = sequence

@@ -179,3 +179,26 @@ def test_cancellation_reaches_the_calls_of_a_sequence_in_a_later_slot(runtime, t
     wait_until((tmp_path / "entered").exists)
     stream.close()
     wait_until((tmp_path / "cancelled").exists, 5)
+
+
+def test_a_request_that_waits_for_a_slot_times_out_with_its_sequence(runtime, root):
+    impatient = """
+    import asyncio
+
+    def call(flags, timeout=0):
+        inputs = [pb_utils.Tensor("X", np.int32([[0]]))]
+        return pb_utils.InferenceRequest("", "late", inputs, [], "single", -1, flags, timeout)
+
+    async def execute(requests):
+        waiting = await asyncio.gather(call(1).async_exec(), call(0, 50_000).async_exec())
+        errors = [response.error().message() for response in (*waiting, call(0).exec())]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.array(errors, object))])]
+    """
+    write_model(root, "impatient", impatient)
+    runtime.load("impatient")
+    step(runtime, "single", seated := next(ids), "start")
+    first, second, later = runtime.infer("impatient", {}, timeout=PATIENCE)["Y"]
+    assert b"timeout of the corresponding sequence has been expired" in first
+    assert second == first and b"START flag" in later and b"this one timed out" in later
+    step(runtime, "single", seated, "end")
+    step(runtime, "single", next(ids), "start end")
