@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import struct
 import time
@@ -19,6 +20,7 @@ from functools import cache
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS = 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 _SYS_PIDFD_OPEN = 434
 
 _ITIMERSPEC = struct.Struct("@4l")
@@ -53,6 +55,26 @@ def timerfd_create() -> int:
 def timerfd_settime(fd: int, nanoseconds: int) -> None:
     """Have the timer turn readable once, after this long. A closed timer ignores the call."""
     _libc().timerfd_settime(fd, 0, _ITIMERSPEC.pack(0, 0, *divmod(nanoseconds, 10**9)), None)
+
+
+def map_private(size: int) -> int:
+    """The address of `size` bytes of zeros. Unlike an `mmap` object's, it can be moved."""
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return _call_with_addresses("mmap", 0, size, protection, flags, -1, 0)
+
+
+def move_mapping(address: int, size: int, target: int) -> None:
+    """Move mapped pages to `target`, in place of whatever is mapped there."""
+    _call_with_addresses("mremap", address, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, target)
+
+
+def unmap(address: int, size: int) -> None:
+    _call("munmap", ctypes.c_void_p(address), ctypes.c_size_t(size))
+
+
+def _call_with_addresses(name: str, *arguments: int) -> int:
+    getattr(_libc(), name).restype = ctypes.c_long
+    return _call(name, *map(ctypes.c_long, arguments))
 
 
 def _call(name: str, *arguments: object) -> int:

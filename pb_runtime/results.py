@@ -58,6 +58,8 @@ def to_result(response: Response, request_id: str, aliased: Collection[Block]) -
             arrays[tensor.name] = tensor.to_array()
             continue
         copy = tensor.data not in aliased and not tensor.is_sole_holder()
+        if not copy and tensor.data not in aliased:
+            tensor.data.may_alias = False  # whoever made it with `empty` has let go of it
         if tensor.slab() is None:
             arrays[tensor.name] = tensor.to_array(copy)
         else:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pb_runtime.arena.forks import keep_private
 from pb_runtime.arena.segment import OFFSET_MASK, Segment
 
 Array = NDArray[Any]
@@ -22,7 +23,7 @@ Array = NDArray[Any]
 class Block:
     """`size` bytes of a segment, from `offset` on."""
 
-    __slots__ = ("handle", "may_alias", "offset", "returns", "segment", "size")
+    __slots__ = ("__weakref__", "handle", "may_alias", "offset", "returns", "segment", "size")
 
     def __init__(self, segment: Segment, handle: int, size: int, returns: deque[int]) -> None:
         self.handle = handle
@@ -43,6 +44,7 @@ class Block:
         self, dtype: np.dtype[Any], shape: tuple[int, ...], start: int = 0, writable: bool = True
     ) -> Array:
         """An array over this block, which holds the block for as long as any view of it lives."""
+        keep_private(self)
         lease = Lease(shape, dtype, self.segment.memory, self.offset + start)
         lease.block, lease.start = self, start
         if not writable:

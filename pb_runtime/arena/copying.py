@@ -38,24 +38,36 @@ def copy(target: Array, source: Array) -> None:
 
 
 def share(move: Callable[..., object], arguments: Iterable[tuple[Any, ...]]) -> None:
-    """Call `move` with each of `arguments`. It must let go of the GIL, and must not raise."""
+    """Call `move` with each of `arguments`. It must let go of the GIL."""
     chunks = deque(arguments)
     helping = threading.Lock()
+    errors: list[Exception] = []
 
     def assist() -> None:
-        with helping, suppress(IndexError):
-            while True:
-                move(*chunks.pop())
+        with helping:
+            try:
+                _work_through(chunks.pop, move)
+            except Exception as error:
+                errors.append(error)
 
     try:
         _Helper.offer(assist)
-        with suppress(IndexError):
-            while True:
-                move(*chunks.popleft())
+        _work_through(chunks.popleft, move)
     finally:
         chunks.clear()
         with helping:
             pass
+    if errors:  # or the chunk that the helper had taken would silently stay unwritten
+        raise errors.pop()
+
+
+def _work_through(take: Callable[[], tuple[Any, ...]], move: Callable[..., object]) -> None:
+    while True:
+        try:
+            chunk = take()
+        except IndexError:
+            return
+        move(*chunk)
 
 
 class _Helper(threading.Thread):

@@ -19,7 +19,7 @@ from pb_runtime.errors import ArenaFull, InferenceError
 from pb_runtime.host.ledger import Ledger
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.mailbox import ANSWER_TRAY_AT, BATCH_TRAY_AT, OUTBOX_AT, Mailbox
-from pb_runtime.wire.structs import Doorbell, SlabShm, WireError
+from pb_runtime.wire.structs import CALLERS_OWN, SHARED, Doorbell, SlabShm, WireError
 from pb_runtime.wire.tensor import Tensor
 
 _HANDLE = struct.Struct("<Q")
@@ -45,12 +45,12 @@ class Courier:
         self._answer_tray = self._tray(ANSWER_TRAY_AT, OUTBOX_AT)
         self._send_segment(self.outbox)
 
-    def lend(self, tensor: Tensor) -> bool:
+    def lend(self, tensor: Tensor) -> int:
         """Note that the next message names a tensor's block; say if someone else holds it too."""
         shared = not tensor.is_sole_holder()
         assert isinstance(tensor.data, Block)
         self.lent.append(tensor.data)
-        return shared
+        return shared and (CALLERS_OWN if tensor.data.may_alias else SHARED)
 
     def send_batch(self, message: bytes) -> Block:
         """Send a batch, or raise ArenaFull. The caller holds the block while it is in use."""

@@ -14,7 +14,10 @@ from __future__ import annotations
 
 import struct
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
+
+# Begins the line of a stub's last words in which it says why it has ended itself.
+REASON = "Reason: "
 
 
 class WireError(Exception):
@@ -23,6 +26,10 @@ class WireError(Exception):
 
 class Layout(struct.Struct):
     """A precompiled struct that knows its fields by name."""
+
+    def __new__(cls, **fields: str) -> Layout:
+        # From Python 3.15, a Struct takes its format here. Before that, it takes it in __init__.
+        return super().__new__(cls, "<" + "".join(fields.values()))  # type: ignore[call-arg, unused-ignore]
 
     def __init__(self, **fields: str) -> None:
         super().__init__("<" + "".join(fields.values()))
@@ -91,7 +98,7 @@ TensorShm = Layout(
     dtype="B",
     rank="B",
     memory_kind="B",
-    is_shared="B",  # someone else holds the block: the receiver must not write to it
+    is_shared="B",  # SHARED or CALLERS_OWN if someone else holds the block: do not write to it
     device_id="I",  # a GPU's PCI address, since its ordinal differs between processes
 )
 
@@ -118,6 +125,9 @@ Doorbell = Layout(kind="B", _="3x", size="I", handle="Q", token="Q", value="Q")
 MEMORY_CPU = 0
 MEMORY_GPU = 2
 MEMORY_ANY = 255  # as a preference: none
+
+SHARED = 1
+CALLERS_OWN = 2  # from `runtime.empty`: the caller may change it once its call has ended
 
 SEQUENCE_START = 1
 SEQUENCE_END = 2

@@ -23,8 +23,8 @@ from pb_runtime.wire.record import Tail, read_string, read_struct
 from pb_runtime.wire.structs import MEMORY_CPU, MEMORY_GPU, TensorShm, WireError
 from pb_runtime.wire.tensor import MAX_RANK, Tensor
 
-# Records that a block's handle is about to be sent; says if the receiver must leave it unwritten.
-Lend = Callable[[Tensor], bool]
+# Records that a block's handle is about to be sent; returns its TensorShm's `is_shared`.
+Lend = Callable[[Tensor], int]
 # The block that a received handle names, which must reach at least to the given size.
 Resolve = Callable[[int, int], Block]
 
@@ -43,7 +43,7 @@ class Entry:
     nbytes: int
     span: slice  # of its block, or of its record
     handle: int  # of its block, or 0
-    shared: bool
+    shared: int
     plain: np.dtype[Any] | None  # its NumPy type, if it is in the record and needs no decoding
     memory: Memory
 
@@ -124,7 +124,7 @@ def read_table(
         name = read_string(record, name)
         plain = None if data or dtype in ("BYTES", "BF16") else dtypes.to_numpy(dtype)
         span = slice(start, start + nbytes)
-        tensors.append(Entry(name, dtype, shape, nbytes, span, data, bool(shared), plain, memory))
+        tensors.append(Entry(name, dtype, shape, nbytes, span, data, shared, plain, memory))
     names = tuple(read_string(record, at) for (at,) in _HANDLE.iter_unpack(record[names_at:end]))
     return tuple(tensors), names
 

@@ -38,7 +38,7 @@ class Tensor:
     nbytes: int
     data: bytes | Block
     start: int = 0  # within the block
-    shared: bool = False  # in a stub: another holder may read the block, so it is read-only
+    shared: int = 0  # in a stub: nonzero if another holder may read the block, so it is read-only
 
     def alias(self, name: str) -> Tensor:
         return Tensor(name, self.dtype, self.shape, self.nbytes, self.data, self.start, self.shared)

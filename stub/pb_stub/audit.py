@@ -17,7 +17,7 @@ def install() -> None:
     construct = Tensor.__init__
     reported: set[str] = set()
 
-    def checked(self: Tensor, name: str, numpy_array: Any) -> None:
+    def checked(self: Tensor, name: Any, numpy_array: Any) -> None:
         construct(self, name, numpy_array)
         dtype = numpy_array.dtype
         if (dtype.kind in "UT" or not dtype.isnative) and name not in reported:

@@ -42,6 +42,7 @@ class Instance:
         self.forecast = Forecast(link)
         self.name = ""
         self.may_reschedule = False
+        self.state_outputs: set[str] = set()  # which the host keeps for a sequence's next request
         # Exchanges that have outlived their execute(), by token.
         self.lingering = weakref.WeakValueDictionary[int, Exchange]()
 
@@ -63,14 +64,18 @@ class Batch:
             memory[start + RECEIVED_AT] = 1
             exchange = instance.lingering.get(token) if head.strings else None
             if exchange is None:
-                exchange = Exchange(link, token, head.is_decoupled, memory, start)
+                exchange = Exchange(
+                    link, token, head.is_decoupled, memory, start, instance.state_outputs
+                )
             else:  # rescheduled, and the model has kept its sender
                 exchange.memory, exchange.start, exchange.release_flags = memory, start, 0
             inputs = []
             for entry in head.inputs:
                 inputs.append(tensor := Tensor._read(record, entry, link.resolve))
-                if entry.shared:
+                if entry.shared and tensor._wire is not None:
                     exchange.borrowed.append(weakref.ref(tensor))
+                    if outgoing.note_owner(tensor._wire):
+                        exchange.callers_own += ((entry.handle, entry.span.start, entry.span.stop),)
             self.exchanges.append(exchange)
             self._requests.append(InferenceRequest._received(head, record, inputs, exchange))
             offset += head.size
@@ -101,7 +106,7 @@ class Batch:
             unplaced: outgoing.Unplaced = []
             try:
                 staged = outgoing.encode_small(response, exchange.token, True) or (
-                    outgoing.stage_response(self._link, response, exchange.token, True, unplaced)
+                    exchange.stage(response, True, unplaced)
                 )
             except InferenceError as error:
                 staged, unplaced = Response([], error=restate(error), token=exchange.token), []
@@ -130,6 +135,7 @@ class Batch:
         prefix = f"Failed to process the request(s) for model '{self._instance.name}', message: "
         error = failures.describe(exception, prefix)
         leave_if_broken(self._link, error)
+        failures.log(self._link, error)
         self._answers = [(e, Response([], error=error, token=e.token), []) for e in self.exchanges]
         for exchange in self.exchanges:
             exchange.release_flags = 0

@@ -40,9 +40,9 @@ class Call:
     def file(self, response: Response) -> None:
         self._responses.append(response)
         self._complete = response.last
-        if self._wake is not None:
+        if wake := self._wake:  # read once, because the loop's thread may clear it meanwhile
             with suppress(RuntimeError):  # the loop is closed
-                self._wake()
+                wake()
 
     def wait(self) -> None:
         self._link.wait(self._is_ready)
@@ -91,8 +91,10 @@ class Call:
         for received in response.outputs:
             tensors.append(Tensor._received(received))
             # It may be the caller's caller's array, passed through.
-            if received.shared and self._parent and (parent := self._parent()):
-                parent.borrowed.append(weakref.ref(tensors[-1]))
+            if received.shared:
+                outgoing.note_owner(received)
+                if self._parent and (parent := self._parent()):
+                    parent.borrowed.append(weakref.ref(tensors[-1]))
         result = InferenceResponse(tensors)
         result._parameters = response.parameters
         if response.error is not None:

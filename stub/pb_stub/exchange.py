@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import mmap
 import weakref
+from collections.abc import Collection
 from contextlib import suppress
 
+from pb_runtime.arena.block import Block
 from pb_runtime.errors import InferenceError
 from pb_runtime.wire import codec, doorbell
+from pb_runtime.wire import tensor as wire
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import CANCELLED_AT, PAUSED_AT, RELEASE_ALL, RELEASE_RESCHEDULE
 from pb_stub import outgoing
@@ -23,7 +26,9 @@ class Exchange:
     __slots__ = (
         "__weakref__",
         "_flag_is_due",
+        "_state_outputs",
         "borrowed",
+        "callers_own",
         "decoupled",
         "finished",
         "has_sender",
@@ -35,8 +40,15 @@ class Exchange:
     )
 
     def __init__(
-        self, link: Link, token: int, decoupled: bool, memory: mmap.mmap, start: int
+        self,
+        link: Link,
+        token: int,
+        decoupled: bool,
+        memory: mmap.mmap,
+        start: int,
+        state_outputs: Collection[str],
     ) -> None:
+        self._state_outputs = state_outputs
         self.link = link
         self.token = token
         self.decoupled = decoupled
@@ -45,6 +57,8 @@ class Exchange:
         self.release_flags = RELEASE_ALL
         self.finished = self.has_sender = self._flag_is_due = False
         self.borrowed: list[weakref.ref[Tensor]] = []  # tensors that someone else holds too
+        # The handle, start and end of each input that is its caller's own array.
+        self.callers_own: tuple[tuple[int, int, int], ...] = ()
 
     def __del__(self) -> None:
         if not self.finished and self.release_flags != RELEASE_RESCHEDULE:
@@ -76,12 +90,31 @@ class Exchange:
             lost = Response([], last, error, token=self.token)
             self._post(codec.encode_response(lost, outgoing.never_shared), last, pins)
 
+    def stage(
+        self, response: InferenceResponse, last: bool, unplaced: outgoing.Unplaced
+    ) -> Response:
+        """The response for the wire. Tensors that still need a block are added to `unplaced`."""
+        staged = outgoing.stage_response(self.link, response, self.token, last, unplaced)
+        for tensor in staged.outputs:
+            block = tensor.data
+            # A caller may change its array once its call has ended, so nobody else can have it.
+            if type(block) is Block and block.may_alias and not self._gets_back(tensor, block):
+                outgoing.copy_later(tensor, unplaced)
+        return staged
+
     def return_borrowed(self) -> None:
         """Once answered, the caller may reuse its arrays: what the model kept is copied now."""
         while self.borrowed:
             tensor = self.borrowed.pop()()
             if tensor is not None:
                 tensor._keep()
+
+    def _gets_back(self, output: wire.Tensor, block: Block) -> bool:
+        """Whether `output` is part of an input of this request, and goes only to its caller."""
+        return output.name not in self._state_outputs and any(
+            handle == block.handle and start <= output.start <= end - output.nbytes
+            for handle, start, end in self.callers_own
+        )
 
     def _pack(self, response: InferenceResponse | None, last: bool, pins: list[Response]) -> bytes:
         """Encode a response, and add to `pins` what holds its blocks."""
@@ -90,7 +123,7 @@ class Exchange:
             pins.append(Response([], empty=True, token=self.token))
         elif (record := outgoing.encode_small(response, self.token, last)) is None:
             unplaced: outgoing.Unplaced = []
-            pins.append(outgoing.stage_response(self.link, response, self.token, last, unplaced))
+            pins.append(self.stage(response, last, unplaced))
             outgoing.place(self.link, unplaced)
         if last:
             self.return_borrowed()

@@ -1,19 +1,26 @@
-"""A model's exception, as the error that its caller will see."""
+"""A model's exception, as the error that its caller and the log will see."""
 
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import sys
 import traceback
+from contextlib import suppress
 
 from pb_runtime.errors import InferenceError
+from pb_runtime.wire import doorbell
 from pb_runtime.wire.record import ERROR_KINDS, error_kind
+from pb_stub.link import Link
 
 _FOLDER = os.path.dirname(__file__) + os.sep
 _OURS = (_FOLDER, "<frozen importlib", importlib.__file__)
 # Python hides the frames of its own imports, but not of those that pass through ours.
-_IMPORT_FRAMES = (f'  File "{_FOLDER}private_modules.py"', '  File "<frozen importlib')
+_IMPORT_FRAMES = (
+    *(f'  File "{_FOLDER}{name}.py"' for name in ("loader", "private_modules", "sources")),
+    '  File "<frozen importlib',
+)
 
 
 def describe(exception: BaseException, prefix: str) -> InferenceError:
@@ -37,3 +44,10 @@ def describe(exception: BaseException, prefix: str) -> InferenceError:
     if isinstance(exception, ModuleNotFoundError):
         summary += f" (the interpreter is {sys.executable})"
     return InferenceError(prefix + summary, traceback=text)
+
+
+def log(link: Link, error: InferenceError) -> None:
+    """Put an error in the model's log, with its traceback."""
+    record = {"level": logging.ERROR, "message": str(error)}
+    with suppress(InferenceError):  # it is too large for a full arena
+        link.post(doorbell.CALL, doorbell.pack_call("log", record))

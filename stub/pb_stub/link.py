@@ -24,6 +24,7 @@ from typing import Any
 from pb_runtime.arena.allocator import ALIGNMENT
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.cores import leave_this_core
+from pb_runtime.arena.forks import keep_private
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK, Segment
 from pb_runtime.errors import ArenaFull, InferenceError, restate
 from pb_runtime.wire import buffers, doorbell
@@ -31,6 +32,7 @@ from pb_runtime.wire.mailbox import OUTBOX_AT, Mailbox
 from pb_runtime.wire.spin import Spinner
 from pb_runtime.wire.structs import Doorbell
 from pb_runtime.wire.tables import ON_CPU, Memory
+from pb_stub import last_words
 from pb_stub.slabs import Slabs, leave_if_broken
 
 _IDLE_MILLISECONDS = 1000
@@ -89,7 +91,10 @@ class Link:
 
     def resolve(self, handle: int, size: int) -> Block:
         """Take up a loan. It is released when the block is no longer referenced."""
-        return Block(self.segments[handle >> OFFSET_BITS], handle, size, self.releases)
+        block = Block(self.segments[handle >> OFFSET_BITS], handle, size, self.releases)
+        if type(block.segment) is Segment:  # a child may ask a tensor for its values later
+            keep_private(block)
+        return block
 
     # Sending.
 
@@ -236,8 +241,15 @@ class Link:
             self._has_reader = True
             threading.Thread(target=self._read, name="pb-link", daemon=True).start()
 
+    def give_up(self, error: BaseException) -> None:
+        """End the stub, because our own code has failed and some request would wait for ever."""
+        last_words.exit_after(error)
+
     def _read(self) -> None:
-        self.wait(bool)
+        try:
+            self.wait(bool)
+        except BaseException as error:
+            self.give_up(error)
 
     def disown(self) -> None:
         """In a forked child: this link is the parent's."""
@@ -253,6 +265,13 @@ class Link:
                 return self._idle()
             if not (datagram := mailbox.open(self._recv())):
                 return
+        try:
+            self._file(datagram)
+        except Exception as error:  # the message is lost, whichever thread was reading
+            self.give_up(error)
+            raise
+
+    def _file(self, datagram: bytes) -> None:
         kind, size, handle, token, self._messages_read = Doorbell.unpack_from(datagram)
         if kind == doorbell.SEGMENT:
             if len(datagram) > Doorbell.size:

@@ -4,6 +4,7 @@
     untouched since it arrived            by handle
     a read-only view of the arena         by handle
     a writable view of the arena          by handle if the model let go of it, else copied
+    another caller's `runtime.empty`      copied
     on the heap                           copied
 
 The same holds on a GPU, where nothing is sent until the device has finished its work.
@@ -27,6 +28,7 @@ from pb_runtime.wire import tensor as wire
 from pb_runtime.wire.codec import Response, encode_outputs
 from pb_runtime.wire.device_array import Span, transfer
 from pb_runtime.wire.dtypes import PLAIN
+from pb_runtime.wire.structs import CALLERS_OWN
 from pb_runtime.wire.tables import ON_CPU, Memory
 from pb_runtime.wire.tensor import INLINE_LIMIT, MAX_RANK
 from pb_stub.link import Link
@@ -110,6 +112,19 @@ def stage_response(
         return Response([], last, error, False, response._parameters, token)
     outputs = stage(link, response._outputs, unplaced)
     return Response(outputs, last, None, False, response._parameters, token)
+
+
+def copy_later(tensor: wire.Tensor, unplaced: Unplaced) -> None:
+    """Have `place` copy a tensor that was staged to go by handle."""
+    on_cpu = tensor.slab() is None
+    unplaced.append((tensor, tensor.to_array(writable=False) if on_cpu else device.span_of(tensor)))
+
+
+def note_owner(tensor: wire.Tensor) -> bool:
+    """Mark the block of a tensor that has just arrived, if it is a caller's own array."""
+    assert isinstance(tensor.data, Block)
+    tensor.data.may_alias = tensor.shared == CALLERS_OWN
+    return tensor.data.may_alias
 
 
 def place(link: Link, unplaced: Unplaced, allocate: Allocate | None = None) -> None:
