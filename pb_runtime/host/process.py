@@ -43,9 +43,10 @@ class Interpreter:
     executable: str = sys.executable
     environment: dict[str, str | None] = field(default_factory=dict)  # None hides the host's
     in_process: bool = False
+    sources: int = -1  # the descriptor of the file that keeps the model's Python sources
 
     def start(self) -> Process | StubThread:
-        return StubThread() if self.in_process else Process(self)
+        return StubThread(self.sources) if self.in_process else Process(self)
 
 
 class Process:
@@ -62,7 +63,8 @@ class Process:
             self._last_words = linux.memfd_create("pb-last-words")
             ours.callback(os.close, self._last_words)
 
-            fds = (doorbell.fileno(), side_door.fileno(), lifeline, self._last_words)
+            doors = (doorbell.fileno(), side_door.fileno())
+            fds = (*doors, lifeline, self._last_words, interpreter.sources)
             script = str(Path(paths["pb_stub"]).with_name("boot.py"))
             self._child = subprocess.Popen(
                 [interpreter.executable, "-u", script, str(WIRE_VERSION), *map(str, fds)],
@@ -144,6 +146,9 @@ def private_bytes(pid: int) -> int:
 
 
 def _locate(package: str) -> str:
+    if package.endswith("python_backend_utils"):
+        # In the host, these names may lead to Triton's own modules, or to a test's mocks of them.
+        return str(Path(_locate("pb_stub")).parents[1] / package / "__init__.py")
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise FileNotFoundError(f"the package {package} is missing; reinstall pb-runtime")

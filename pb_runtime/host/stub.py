@@ -26,6 +26,7 @@ from pb_runtime.host.process import Interpreter
 from pb_runtime.host.reactor import Reactor
 from pb_runtime.host.request import Request
 from pb_runtime.host.session import Owner, Session
+from pb_runtime.wire.structs import REASON
 
 log = logging.getLogger("pb_runtime")
 
@@ -221,6 +222,9 @@ class Stub:
 
     def _describe(self, how: str, last_words: str) -> InferenceError:
         kind, message = self._overrun or (StubCrashed, f"{self.name} {how}{self._activity()}")
+        if last_words.startswith(REASON):
+            reason, _, last_words = last_words.removeprefix(REASON).partition("\n")
+            message += f": {reason}"
         if frame := _FRAME.search(last_words):
             message += f". Last frame: {frame[1]}:{frame[2]} in {frame[3]}"
         return kind(message, traceback=last_words)

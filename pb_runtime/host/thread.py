@@ -17,7 +17,7 @@ from pb_runtime.host.channel import socket_pair
 
 
 class StubThread:
-    def __init__(self) -> None:
+    def __init__(self, sources: int) -> None:
         from pb_stub import in_process
 
         self.pid = os.getpid()
@@ -31,7 +31,8 @@ class StubThread:
             ours.enter_context(self._exit_rope)
             self.exit_fd = exit_bell.fileno()
 
-            run = partial(in_process.run, doorbell, side_door, self._bequest, self._exit)
+            theirs.callback(os.close, sources := os.dup(sources))
+            run = partial(in_process.run, doorbell, side_door, sources, self._bequest, self._exit)
             self._thread = threading.Thread(target=run, name="pb-model", daemon=True)
             self._thread.start()
             theirs.pop_all()

@@ -124,6 +124,9 @@ class Catalog(Router):
         except InferenceError as error:
             message = f"failed to load '{entry.name}': {error.message}"
             entry.error = restate(error, message, entry.name)
+            if not self._closed:
+                outcome = "\nThe model as it was before goes on serving." if entry.latest else ""
+                log.error("%s%s", entry.error, outcome)
             raise restate(entry.error) from None
         finally:
             self._end_load(entry)
@@ -242,6 +245,8 @@ class Catalog(Router):
             for model in models:
                 model.close()  # again, for what a stub that died meanwhile gave back
                 self.metrics.forget(model)
+                if model.files is not None:
+                    model.files.close()
         for source in [
             s for s in self._overrides if any(m.directory == s.directory for m in models)
         ]:

@@ -11,6 +11,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,12 +25,13 @@ from pb_runtime.host.watchdog import Limits, Watchdog
 from pb_runtime.models.backends import find_program
 from pb_runtime.models.ensemble_links import check_links
 from pb_runtime.models.interpreters import choose_interpreter
+from pb_runtime.models.loaded_files import LoadedFiles
 from pb_runtime.models.model import Model
 from pb_runtime.models.options import count_option, flag_option, seconds_option
 from pb_runtime.models.recycling import Handover
 from pb_runtime.models.services import Services
 from pb_runtime.models.threads import in_parallel
-from pb_runtime.models.warmup import warm_up
+from pb_runtime.models.warmup import warm_up, warm_up_ensemble
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.scheduling.dynamic import DynamicBatcher
 from pb_runtime.scheduling.ensemble import Ensemble
@@ -52,6 +54,7 @@ def load_ensemble(catalog: Catalog, model: Model, config: Config) -> None:
             config = config | {"model_transaction_policy": {"decoupled": True}}
         model.configure(config, catalog.options.strict)
         model.scheduler, model.make_scheduler = ensemble, partial(Ensemble, config, catalog)
+    warm_up_ensemble(model, catalog.reactor, catalog.arena)
 
 
 def _warn_of_ignored(config: Config) -> None:
@@ -80,7 +83,10 @@ class Loader:
             count_option(config, "PB_MAX_RSS_MB", 0) << 20 or None,
         )
         self._services = Services(catalog, model)
-        self._interpreter = choose_interpreter(catalog.options, source, config)
+        self._files = model.files = LoadedFiles(source, folder)
+        self._interpreter = replace(
+            choose_interpreter(catalog.options, source, config), sources=self._files.sources
+        )
 
     def load(self) -> None:
         catalog, model = self._catalog, self._model
@@ -108,6 +114,7 @@ class Loader:
             partial(instance.start, partial(self._prepare, args))
             for instance, args in zip(instances, placements, strict=True)
         )
+        self._files.remember()
 
     def _add_instance(self) -> Instance:
         instance = Instance(self._model.name, self._services, self._interpreter)
@@ -136,6 +143,7 @@ class Loader:
                 file=str(self._program.file),
                 version_dir=str(self._folder),
                 import_path=[str(folder) for folder in self._program.import_path],
+                repository=str(self._program.repository),
             )
         return stub
 
@@ -167,6 +175,7 @@ class Loader:
 
     def _prepare(self, args: dict[str, str], instance: Instance) -> int:
         model = self._model
+        self._files.warn_of_changes()
         stub = self._import(instance)
         is_async = "async execute" in stub.hooks
         usual = sys.maxsize if is_async and model.decoupled else 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from time import monotonic_ns
@@ -13,6 +13,7 @@ from pb_runtime.host.instance import Instance, State
 from pb_runtime.host.request import Request, Sink
 from pb_runtime.host.tensors import move_to_cpu
 from pb_runtime.models.contract import Contract
+from pb_runtime.models.loaded_files import LoadedFiles
 from pb_runtime.models.options import flag_option
 from pb_runtime.models.statistics import Statistics
 from pb_runtime.repository import Config
@@ -38,6 +39,7 @@ class Model:
         self.statistics = Statistics()
         self.callees: set[str] = set()  # the models that it has called
         self.closed = False
+        self.files: LoadedFiles | None = None  # an ensemble has none
         # Where its inputs are moved to, if they can be on a GPU and it does not take them there.
         self.cpu_inputs: Arena | None = None
 
@@ -78,6 +80,10 @@ class Model:
 
     def adapt(self, tensors: list[Tensor]) -> None:
         self.contract.adapt(tensors, self.contract.inputs)
+
+    def requires(self, names: Collection[str]) -> bool:
+        declared = self.contract.inputs
+        return any(name in declared and not declared[name].optional for name in names)
 
     def state(self) -> State:
         """That of its best instance."""

@@ -37,7 +37,6 @@ class _Watch:
     seen: Snapshot | None = None  # at the last look
     tried: Snapshot | None = None  # at the last load
     job: Future[bool] | None = None
-    error: str = ""
     restless_looks: int = 0
     moved_in_load: set[Path] = field(default_factory=set)
     own_output: set[Path] = field(default_factory=set)
@@ -105,7 +104,7 @@ class Poller:
                     if watch.tried and watch.seen:
                         changed = watch.first_change(watch.tried)
                         log.info("reloading model '%s', because %s has changed", name, changed)
-                    watch.tried, watch.error = watch.seen, ""
+                    watch.tried = watch.seen
                     watch.job = in_background(partial(self._apply, name, source, watch))
                 unsettled = True
         return unsettled or any(watch.job for watch in self._watches.values())
@@ -116,14 +115,14 @@ class Poller:
             for name, other in self._watches.items():
                 entry = self._catalog.entries.get(name)
                 if other.job is None and other.tried and entry and entry.error and not entry.latest:
-                    other.job = in_background(partial(self._load, name, other))
+                    other.job = in_background(partial(self._load, name))
 
     def _apply(self, name: str, source: ModelSource | None, watch: _Watch) -> bool:
         if source is None:
             log.info("unloading model '%s', whose files are gone", name)
             self._catalog.unload(name)
             return False
-        loaded = self._load(name, watch)
+        loaded = self._load(name)
         # A model that writes a cache into its own folder as it starts would reload for ever.
         moved = _changed(watch.tried or {}, take_snapshot(source))
         moved = {path for path in moved if path.suffix not in _SOURCE_SUFFIXES}
@@ -131,15 +130,12 @@ class Poller:
         watch.moved_in_load = moved
         return loaded
 
-    def _load(self, name: str, watch: _Watch) -> bool:
+    def _load(self, name: str) -> bool:
         try:
             self._catalog.load(name)
         except Exception as error:
-            if str(error) != watch.error and not self._stopping.is_set():
-                entry = self._catalog.entries.get(name)
-                outcome = "The model as it was before goes on serving."
-                log.error("%s%s", error, f"\n{outcome}" if entry and entry.latest else "")
-            watch.error = str(error)
+            if not isinstance(error, InferenceError):  # the catalog has logged any other
+                log.exception("cannot load model '%s'", name)
             return False
         return True
 

@@ -1,35 +1,86 @@
-"""`model_warmup`: the sample batches that each stub runs before it takes real requests."""
+"""`model_warmup`: the sample batches that each stub, or an ensemble, runs before real requests."""
 
 from __future__ import annotations
 
 import math
 import os
+import random
 import time
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
 
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import InferenceError, restate
 from pb_runtime.host import tensors
 from pb_runtime.host.reactor import Reactor
-from pb_runtime.host.request import Request
+from pb_runtime.host.request import Request, Sink
 from pb_runtime.host.stub import Stub
 from pb_runtime.models.model import Model
 from pb_runtime.repository import Config
 from pb_runtime.scheduling.samples import read_sample
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.codec import Response
+from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
 from pb_runtime.wire.tensor import Tensor
+
+# Runs this many requests with these inputs, and raises the first one's error.
+Run = Callable[[list[Tensor], int], None]
 
 
 def warm_up(model: Model, stub: Stub, reactor: Reactor, arena: Arena) -> None:
     """Block until every sample has run. A sample's failure is the load's."""
+    _run_samples(model, arena, partial(_run, model, stub, reactor))
+
+
+def warm_up_ensemble(model: Model, reactor: Reactor, arena: Arena) -> None:
+    """Block until every sample has passed through the steps, which count it as any request."""
+    _run_samples(model, arena, partial(_run_steps, model, reactor))
+
+
+def _run_samples(model: Model, arena: Arena, run: Run) -> None:
     for sample in model.config["model_warmup"]:
         try:
             inputs = [_make_input(model, arena, *entry) for entry in sample["inputs"].items()]
             for _ in range(max(sample["count"], 1)):
-                _run(model, stub, reactor, inputs, max(sample["batch_size"], 1))
+                run(inputs, max(sample["batch_size"], 1))
         except InferenceError as error:
             message = f"failed to run warmup sample '{sample['name']}': {error.message}"
             raise restate(error, message) from None
+
+
+def _run_steps(model: Model, reactor: Reactor, inputs: list[Tensor], count: int) -> None:
+    outcomes: SimpleQueue[InferenceError | None] = SimpleQueue()
+
+    def note(response: Response) -> None:
+        if response.last:
+            outcomes.put(response.error)
+
+    with reactor.lock:
+        for request in _requests(model, inputs, count, note):
+            # For a step with a sequence batcher, each sample is a whole sequence.
+            request.flags = SEQUENCE_START | SEQUENCE_END
+            request.correlation_id = random.SystemRandom().randrange(1 << 30, 1 << 31)
+            if model.closed:
+                raise model.stopped_error()
+            model.scheduler.submit(request)
+    for error in [outcomes.get() for _ in range(count)]:
+        if error is not None:
+            raise error
+
+
+def _requests(model: Model, inputs: list[Tensor], count: int, sink: Sink) -> list[Request]:
+    return [
+        Request(
+            model.name,
+            [tensor.alias(tensor.name) for tensor in inputs],
+            tuple(model.contract.outputs),
+            model_version=model.version,
+            is_decoupled=model.decoupled,
+            sink=sink,
+        )
+        for _ in range(count)
+    ]
 
 
 def _make_input(model: Model, arena: Arena, name: str, setting: Config) -> Tensor:
@@ -54,17 +105,7 @@ def _run(model: Model, stub: Stub, reactor: Reactor, inputs: list[Tensor], count
         if response.error is not None:
             errors.append(response.error)
 
-    requests = [
-        Request(
-            model.name,
-            [tensor.alias(tensor.name) for tensor in inputs],
-            tuple(model.contract.outputs),
-            model_version=model.version,
-            is_decoupled=model.decoupled,
-            sink=note,
-        )
-        for _ in range(count)
-    ]
+    requests = _requests(model, inputs, count, note)
     due, batch = requests, None
     while True:
         with reactor.lock:

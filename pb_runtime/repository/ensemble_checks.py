@@ -9,9 +9,9 @@ from .config import Config, invalid
 def check_ensemble(config: Config) -> None:
     if config["platform"] != "ensemble":
         raise invalid(config, 'ensemble_scheduling needs platform: "ensemble"')
-    for field in ("instance_group", "model_warmup"):
-        if config[field]:
-            raise invalid(config, f"an ensemble has no {field}; set it on the models of its steps")
+    if config["instance_group"]:
+        problem = "an ensemble has no instance_group; set it on the models of its steps"
+        raise invalid(config, problem)
     steps = config.get("ensemble_scheduling", {}).get("step")
     if not steps:
         raise invalid(config, "an ensemble needs ensemble_scheduling with at least one step")

@@ -151,10 +151,9 @@ class _Process:
         for load in self._core.engine.catalog.load_all(names):
             try:
                 await outcome(load)
-            except InferenceError as error:
+            except InferenceError as error:  # which the catalog has logged
                 if self._launch.exit_on_error:
-                    raise
-                log.error("%s", text_of(error))
+                    raise InferenceError(f"exiting, since '{error.model}' failed to load") from None
 
     async def _stop(self) -> None:
         started, seconds = self._signalled_at or time.monotonic(), self._launch.exit_seconds

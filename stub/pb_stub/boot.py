@@ -1,38 +1,18 @@
-"""A stub's entry point: `python boot.py WIRE_VERSION DOORBELL SIDE_DOOR LIFELINE LAST_WORDS`.
+"""A stub's entry point: `python boot.py WIRE_VERSION FD...`.
 
-It runs in the model's environment, where pb-runtime may not be installed. So
-it finds our packages one by one, and the host's site-packages stay off `sys.path`.
+It runs in the model's environment, where pb-runtime may not be installed, so it imports
+our packages only once `shims/pb_bootstrap.py` has made them findable.
 """
 
 from __future__ import annotations
 
 import faulthandler
 import fcntl
-import importlib.util
 import io
-import json
 import os
 import select
 import signal
 import sys
-from importlib.machinery import ModuleSpec
-
-
-class PathFinder:
-    def __init__(self, paths: dict[str, str]) -> None:
-        self._paths = paths
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._paths:
-            return None
-        return importlib.util.spec_from_file_location(name, self._paths[name])
-
-
-def find_our_packages() -> None:
-    paths = json.loads(os.environ["PB_STUB_PACKAGES"])
-    # The environment's own msgpack, if it has one, is the one that the model expects.
-    sys.meta_path.append(PathFinder({"msgpack": paths.pop("msgpack")}))
-    sys.meta_path.insert(0, PathFinder(paths))
 
 
 def arm_lifeline(fd: int) -> None:
@@ -62,7 +42,7 @@ def refuse_breakpoint(*arguments: object, **keywords: object) -> None:
 
 def main() -> None:
     wire_version, *fds = map(int, sys.argv[1:])
-    doorbell, side_door, lifeline, last_words = fds
+    doorbell, side_door, lifeline, last_words, sources = fds
     arm_lifeline(lifeline)
     fill_standard_descriptors()
     for fd in fds:
@@ -72,7 +52,7 @@ def main() -> None:
     os.register_at_fork(after_in_child=faulthandler.disable)  # a child's crash is not the stub's
     sys.argv = [""]
     here = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [entry for entry in sys.path if entry != here]
+    sys.path[:] = [os.path.join(here, "shims"), *(entry for entry in sys.path if entry != here)]
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -81,6 +61,8 @@ def main() -> None:
     try:
         if sys.version_info < (3, 10):  # noqa: UP036 (this may be any environment's Python)
             raise ImportError(f"it is Python {sys.version.split()[0]}, and 3.10 is the oldest")
+        __import__("pb_bootstrap").find_our_packages()
+        from pb_stub import last_words as fatal_errors
         from pb_stub import worker
     except ImportError as error:
         os.write(last_words, f"{sys.executable} cannot run a model: {error}".encode())
@@ -92,11 +74,12 @@ def main() -> None:
         from pb_stub import audit
 
         audit.install()
-    worker.run(doorbell, side_door)
+    fatal_errors.write_to(last_words)
+    os.register_at_fork(after_in_child=lambda: fatal_errors.write_to(2))
+    worker.run(doorbell, side_door, sources)
 
 
-# Not only in main(): a child that the model spawns with multiprocessing runs this file again.
-if __name__ in ("__main__", "__mp_main__"):
-    find_our_packages()
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # a child that the model spawns with multiprocessing runs this file
+    __import__("pb_bootstrap").set_up_worker()

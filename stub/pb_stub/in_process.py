@@ -14,6 +14,7 @@ from typing import NoReturn
 from pb_stub.link import Link
 from pb_stub.private_modules import PrivateModules
 from pb_stub.services import Services
+from pb_stub.sources import Sources
 from pb_stub.worker import Worker, exit_code
 from triton_python_backend_utils import _host
 
@@ -27,9 +28,14 @@ class _ThreadLink(Link):
         self.on_hangup: Callable[[], object] = lambda: None
         super().__init__(sock, _hang_up)
 
+    def give_up(self, error: BaseException) -> None:
+        if not isinstance(error, BrokenPipeError):
+            traceback.print_exception(error)
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # at which the host replaces the stub
+
     def _read(self) -> None:
-        with suppress(BrokenPipeError):
-            super()._read()
+        super()._read()
         self.on_hangup()
 
 
@@ -40,6 +46,7 @@ def _hang_up() -> NoReturn:
 def run(
     doorbell: socket.socket,
     side_door: socket.socket,
+    sources: int,
     bequest: list[object],
     on_exit: Callable[[int], None],
 ) -> None:
@@ -52,6 +59,7 @@ def run(
     except BrokenPipeError:
         doorbell.close()
         side_door.close()
+        os.close(sources)
         return on_exit(1)
     # The model's threads may outlive this one, so the sockets last as long as the link does.
     weakref.finalize(link, doorbell.close)
@@ -60,7 +68,7 @@ def run(
     services = Services(link, side_door)
     _living().add(services)
     _host.of_context.set(services)
-    modules = PrivateModules(services)
+    modules = PrivateModules(services, Sources(sources))
     worker = Worker(link, services, modules.load_model)
     link.on_hangup = worker.interrupt
     code = _serve(worker)

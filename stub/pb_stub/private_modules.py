@@ -10,7 +10,6 @@ from __future__ import annotations
 import builtins
 import importlib.util
 import itertools
-import linecache
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,39 +17,42 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from pb_stub.loader import UncachedLoader, hooks_of, model_spec
+from pb_stub.loader import Program, entry_spec, hooks_of, make_package
+from pb_stub.sources import SourceLoader, Sources
 from triton_python_backend_utils import _host
 
 _numbers = itertools.count(1)
 
 
-class _Loader(UncachedLoader):
-    def __init__(self, name: str, path: str, own_builtins: dict[str, Any]) -> None:
-        super().__init__(name, path)
+class _Loader(SourceLoader):
+    def __init__(
+        self, sources: Sources, name: str, path: str, own_builtins: dict[str, Any]
+    ) -> None:
+        super().__init__(sources, name, path)
         self._builtins = own_builtins
 
     def exec_module(self, module: ModuleType) -> None:
-        linecache.checkcache(self.path)  # or a debugger would show the file before its last edit
         vars(module)["__builtins__"] = self._builtins
         super().exec_module(module)
 
 
 class PrivateModules:
-    def __init__(self, host: _host.Host) -> None:
+    def __init__(self, host: _host.Host, sources: Sources) -> None:
         self._package = f"_pb_instance_{next(_numbers)}"
         self._builtins = vars(builtins) | {"__import__": self._import, _host.BUILTIN: host}
-        self._file = ""
+        self._file = self._entry = ""
         self._folders: list[str] = []
-        self._is_sibling = {"model": True}
+        self._sources = sources
+        self._is_sibling: dict[str, bool] = {}
 
-    def load_model(self, file: str, folders: list[str]) -> Any:
-        self._file, self._folders = file, folders
+    def load_model(self, program: Program) -> Any:
+        self._file, self._folders = program.file, program.import_path
+        self._entry = program.module_name(self._package)
         importlib.invalidate_caches()
-        package = sys.modules[self._package] = ModuleType(self._package)
-        package.__path__ = list(folders)
+        sys.modules[self._package] = make_package(self._package, self._folders, self._entry)
         sys.meta_path.insert(0, self)
-        sys.path += folders  # for what imports by name, as pickle does
-        return hooks_of(importlib.import_module(f"{self._package}.model"), file)
+        sys.path += self._folders  # for what imports by name, as pickle does
+        return hooks_of(importlib.import_module(self._entry), program.file)
 
     def close(self) -> None:
         with suppress(ValueError):
@@ -60,17 +62,18 @@ class PrivateModules:
         for name in list(sys.modules):
             if name.partition(".")[0] == self._package:
                 sys.modules.pop(name, None)
+        self._sources.close()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if not name.startswith(f"{self._package}."):
             return None
-        if name == f"{self._package}.model":
-            return model_spec(_Loader(name, self._file, self._builtins))
+        if name == self._entry:
+            return entry_spec(_Loader(self._sources, name, self._file, self._builtins))
         spec = PathFinder.find_spec(name, path)
         if spec is not None and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path, self._builtins)
+            spec.loader = _Loader(self._sources, name, spec.loader.path, self._builtins)
         return spec
 
     def _import(
@@ -82,12 +85,27 @@ class PrivateModules:
         level: int = 0,
     ) -> ModuleType:
         top = name.partition(".")[0]
+        if not level and top == "model" and self._claims_model():
+            if name == top:
+                return sys.modules[self._entry]
+            module = self._import(name.removeprefix("model."), globals, locals, fromlist)
+            return module if fromlist else sys.modules[self._package]
         if not level and top not in self._is_sibling:
             self._is_sibling[top] = self._finds_sibling(top)
         if level or not self._is_sibling[top]:
             return builtins.__import__(name, globals, locals, fromlist or (), level)
         module = builtins.__import__(f"{self._package}.{name}", fromlist=fromlist or ())
         return module if fromlist else sys.modules[f"{self._package}.{top}"]
+
+    def _claims_model(self) -> bool:
+        """Whether `import model` means the entry file, and no other module of the model's."""
+        own = [entry for entry in sys.path if entry.startswith(tuple(self._folders))]
+        found = PathFinder.find_spec("model", own)
+        if found is None or found.origin == self._file:
+            return True
+        sibling = PathFinder.find_spec("model", self._folders)
+        self._is_sibling["model"] = sibling is not None and sibling.origin == found.origin
+        return False
 
     def _finds_sibling(self, name: str) -> bool:
         """As in a stub, what is installed comes first. The caller's own modules do not."""

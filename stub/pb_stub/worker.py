@@ -12,24 +12,23 @@ import atexit
 import gc
 import inspect
 import json
-import logging
 import os
 import socket
 import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import WIRE_VERSION
-from pb_stub import failures
+from pb_stub import failures, last_words
 from pb_stub.batch import Batch, Instance
 from pb_stub.link import Link
-from pb_stub.loader import load_model
+from pb_stub.loader import Program, load_model
 from pb_stub.services import Services, current_batch
 from triton_python_backend_utils import ModelConfig, _host
 
@@ -43,12 +42,12 @@ _LONGEST_COLLECTION_GAP = 32  # idle seconds
 
 # A doorbell's kind, message, token and handle.
 Job = tuple[int, bytes, int, int]
-# From a file and the folders that it may import from, to what has the hooks.
-Load = Callable[[str, list[str]], Any]
+# From a program to what has the hooks.
+Load = Callable[[Program], Any]
 
 
 class Worker:
-    def __init__(self, link: Link, services: Services, load: Load = load_model) -> None:
+    def __init__(self, link: Link, services: Services, load: Load) -> None:
         self._load = load
         self._link = link
         self._services = services
@@ -133,7 +132,7 @@ class Worker:
                 _, message, _, handle = self._jobs.popleft()
                 task = loop.create_task(self._execute_async(message, handle))
                 self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                task.add_done_callback(self._task_done)
             else:
                 await arrived.wait()
                 arrived.clear()
@@ -146,6 +145,14 @@ class Worker:
         except BaseException as exception:
             batch.fail(exception)
         batch.finish()
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        """The model's exceptions have become answers, so any that is left is our own."""
+        self._tasks.discard(task)
+        if task.cancelled():
+            return
+        if isinstance(error := task.exception(), Exception):
+            self._link.give_up(error)
 
     def _settle(self, returned: Any) -> Any:
         """Run a coroutine that a hook returned."""
@@ -184,10 +191,10 @@ class Worker:
         hook = getattr(self._model, name, None)
         return None if hook is None else self._settle(hook(*arguments))
 
-    def _on_load(self, file: str, version_dir: str, import_path: list[str]) -> list[str]:
+    def _on_load(self, version_dir: str, **program: Any) -> list[str]:
         """Returns the hooks that the host needs to know of."""
         self._services.directory = version_dir
-        self._model = model = self._load(file, import_path)
+        self._model = model = self._load(Program(**program))
         execute = "async execute" if inspect.iscoroutinefunction(model.execute) else "execute"
         return [execute, *(name for name in _HOOKS if callable(getattr(model, name, None)))]
 
@@ -205,6 +212,7 @@ class Worker:
         self._instance.name = args["model_instance_name"]
         sequences = json.loads(args["model_config"]).get("sequence_batching", {})
         self._instance.may_reschedule = sequences.get("iterative_sequence", False)
+        self._instance.state_outputs = {each["output_name"] for each in sequences.get("state", ())}
         is_async = inspect.iscoroutinefunction(self._model.execute)
         if is_async:
             self._event_loop()  # so that initialize() finds the loop that execute() will run on
@@ -224,8 +232,7 @@ class Worker:
         try:
             self._hook("sequence_expired", correlation_id)
         except Exception as exception:  # nobody waits for this answer
-            error = failures.describe(exception, "sequence_expired() raised ")
-            self._services.log(logging.ERROR, str(error))
+            failures.log(self._link, failures.describe(exception, "sequence_expired() raised "))
 
     def _on_hangup(self) -> NoReturn:
         raise SystemExit(1)
@@ -241,7 +248,7 @@ def exit_code(exit: SystemExit) -> int:
     return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
 
 
-def run(doorbell_fd: int, side_door_fd: int) -> NoReturn:
+def run(doorbell_fd: int, side_door_fd: int, sources_fd: int) -> NoReturn:
     """Be the stub. It leaves by `os._exit`, so that a model's threads cannot hold it up."""
     code = 0
     try:
@@ -249,12 +256,11 @@ def run(doorbell_fd: int, side_door_fd: int) -> NoReturn:
         services = Services(link, socket.socket(fileno=side_door_fd))
         _host.install(services)
         os.register_at_fork(after_in_child=services.after_fork)
-        Worker(link, services).serve()
+        Worker(link, services, partial(load_model, sources_fd)).serve()
         atexit._run_exitfuncs()
     except SystemExit as exit:
         code = exit_code(exit)
-    except BaseException:
-        code = 1
-        traceback.print_exc()
+    except BaseException as error:
+        last_words.exit_after(error)
     finally:
         os._exit(code)

@@ -119,3 +119,45 @@ def test_an_ensemble_that_does_not_fit_its_steps_fails_to_load(runtime, root, st
     with fails(phrase, "INVALID_ARG"):
         runtime.load("bad")
     assert runtime.status()["models"]["bad"]["state"] == "UNAVAILABLE"
+
+
+def test_a_response_that_lacks_a_required_input_passes_the_step_by(runtime, root):
+    gaps = """
+    def execute(requests):
+        sender = requests[0].get_response_sender()
+        for n in range(4):
+            tensors = [pb_utils.Tensor(name, np.int32([n])) for name in "AB"[: 1 + n % 2]]
+            sender.send(pb_utils.InferenceResponse(tensors))
+        sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    """
+    write_model(root, "gaps", gaps, DECOUPLED)
+    steps = [("gaps", "X", {"A": "A", "B": "B"}), ("left", {"EXTRA": "A", "X": "B"}, "Y")]
+    write_ensemble(root, "gappy", steps, outputs="AY")
+    runtime.load("gappy")
+    parts = [{name: a.item() for name, a in part.items()} for part in runtime.stream("gappy", x(0))]
+    assert parts == [{"A": 0}, {"A": 1, "Y": 2}, {"A": 2}, {"A": 3, "Y": 4}]
+
+
+def test_an_ensemble_is_warmed_up_through_its_steps(runtime, root):
+    sample = """model_warmup { name: "sample" count: 3
+        inputs { key: "X" value { data_type: TYPE_INT32 dims: 1 zero_data: true } } }"""
+    write_model(root, "fresh", ADDER)
+    write_ensemble(root, "warm", [("fresh", "X", "Y")], extra=sample)
+    runtime.load("warm")
+    assert runtime.infer("warm", x(1)).parameters["turn"] == 3
+    write_model(root, "icy", ADDER + "\n    def obey(self, request): raise OSError('icy')")
+    write_ensemble(root, "cold", [("icy", "X", "Y")], extra=sample)
+    with fails("failed to run warmup sample 'sample': in ensemble 'cold'"):
+        runtime.load("cold")
+
+
+def test_an_ensemble_reports_the_queue_and_compute_times_of_its_steps(runtime, root):
+    write_model(root, "timed", ADDER)
+    write_ensemble(root, "inner", [("timed", "X", "A"), ("timed", "A", "Y")])
+    write_ensemble(root, "outer", [("inner", "X", "Y")])
+    runtime.load("outer")
+    for stream in [runtime.stream("outer", x(n)) for n in range(20)]:
+        next(stream)
+    step, outer = (runtime._engine.catalog.find(name).statistics for name in ("timed", "outer"))
+    assert outer.queue_ns == step.queue_ns > 0
+    assert outer.success.ns >= outer.compute_ns >= step.compute_ns > 0
