@@ -16,7 +16,7 @@ from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.host.request import Request
 from pb_runtime.host.tensors import from_array, from_device
-from pb_runtime.wire import device_array, dtypes
+from pb_runtime.wire import device_array, dlpack, dtypes
 from pb_runtime.wire.parameters import Parameters, encode_parameters
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
 from pb_runtime.wire.tensor import Tensor, small
@@ -108,8 +108,12 @@ def _whole(name: str, value: Any, low: int, high: int) -> int:
 def _from_other(engine: Engine, request: Request, name: str, value: Any) -> Tensor:
     """An array on a GPU, or whatever NumPy can make an array of."""
     try:
+        if getattr(value, "requires_grad", False) is True:
+            value = value.detach()  # PyTorch exports no tensor that records gradients
         span = None if isinstance(value, _PYTHON_VALUES) else device_array.describe(value)
-    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except InferenceError:
+        raise
+    except Exception as error:  # the value's own methods may raise anything
         raise _invalid(f"input '{name}' cannot be made a tensor: {error}") from None
     if span is None:
         return from_array(engine.arena, name, _to_array(engine, request, name, value))
@@ -122,10 +126,7 @@ def _to_array(engine: Engine, request: Request, name: str, value: Any) -> Array:
     """Python's own numbers have no width, so they take the one that the config declares."""
     try:
         if not isinstance(value, _PYTHON_VALUES) or isinstance(value, np.generic):
-            array = np.asarray(value)
-            if array.dtype == object and not isinstance(value, np.ndarray):
-                raise TypeError(f"it is a {type(value).__name__}")
-            return array
+            return _from_foreign(value)
         declared = _declared_type(engine, request, name)
         leaves = np.array(value, object)
         if leaves.size and all(isinstance(leaf, (str, bytes)) for leaf in leaves.flat):
@@ -139,8 +140,26 @@ def _to_array(engine: Engine, request: Request, name: str, value: Any) -> Array:
         is_float = declared.startswith(("FP", "BF")) and array.dtype.kind in "iuf"
         converted = array.astype(target)
         return converted if is_float or np.array_equal(converted, array) else array
-    except (TypeError, ValueError) as error:
+    except InferenceError:
+        raise
+    except Exception as error:  # the value's own methods may raise anything
         raise _invalid(f"input '{name}' cannot be made an array: {error}") from None
+
+
+def _from_foreign(value: Any) -> Array:
+    """A framework's array on the CPU. DLPack carries those that NumPy has no type for, as BF16."""
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and not isinstance(value, np.ndarray):
+            raise TypeError(f"it is a {type(value).__name__}")
+    except TypeError:
+        capsule = dlpack.capsule_of(value) if hasattr(value, "__dlpack__") else value
+        header = dlpack.header_of(capsule)
+        if header is None or header.device_type in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            raise
+        array, dtype = dlpack.consume(capsule, header)
+        return array.view(dtype)
+    return array
 
 
 def _declared_type(engine: Engine, request: Request, name: str) -> str | None:

@@ -43,6 +43,11 @@ class Span:
         driver.current().synchronize(self.device)
         return clone
 
+    def packed(self) -> Span:
+        """A copy in C order, made once the work pending on the device has ended."""
+        driver.current().synchronize(self.device)
+        return self.clone()
+
     def start_copy(self, target: int) -> None:
         if not self.nbytes:
             return
@@ -147,8 +152,7 @@ def export(span: Span, to: tuple[int, int] | None = None, copy: bool | None = No
         array = span.to_numpy()
         return dlpack.export(array.ctypes.data, span.shape, span.dtype, (dlpack.CPU, 0), array)
     if copy:
-        driver.current().synchronize(span.device)
-        span = span.clone()
+        span = span.packed()
     return dlpack.export(span.address, span.shape, span.dtype, here, span.owner)
 
 
@@ -164,7 +168,7 @@ def describe(source: Any) -> Span | None:
         if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
             return None
         with driver.current().on(device):  # PyTorch exports only from the current device
-            source = source.__dlpack__()  # TensorFlow refuses a stream, and we wait for them all
+            source = dlpack.capsule_of(source)
     elif (interface := getattr(source, "__cuda_array_interface__", None)) is not None:
         return _from_interface(interface, source)
     header = dlpack.header_of(source)

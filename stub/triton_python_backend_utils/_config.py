@@ -72,8 +72,11 @@ class ModelConfig:
         self._model_config.setdefault("dynamic_batching", {})
 
     def add_input(self, input: Mapping[str, Any]) -> None:
-        """Declare an input by its `name`, `data_type`, `dims` and, if wanted, `optional`."""
-        self._declare("input", input, (*_REQUIRED, "optional"))
+        """Declare an input by its `name`, `data_type` and `dims`.
+
+        It may also set `optional` and `allow_ragged_batch`.
+        """
+        self._declare("input", input, (*_REQUIRED, "optional", "allow_ragged_batch"))
 
     def add_output(self, output: Mapping[str, Any]) -> None:
         """Declare an output by its `name`, `data_type` and `dims`."""
@@ -108,6 +111,8 @@ class ModelConfig:
     def _check_agrees(self, label: str, wanted: dict[str, Any], declared: dict[str, Any]) -> None:
         left_open: tuple[object, ...] = (None, [], "TYPE_INVALID")
         for key, value in wanted.items():
+            if key == "allow_ragged_batch" and not declared.get(key):
+                continue  # a config that does not mention it has False
             if declared.get(key) not in (value, *left_open):
                 raise self._refusal(f"{label} has {key} {value}; the config has {declared[key]}")
 

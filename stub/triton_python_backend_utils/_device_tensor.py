@@ -12,7 +12,6 @@ from pb_runtime.errors import InferenceError
 from pb_runtime.wire import device, device_array, dlpack, dtypes
 from pb_runtime.wire import tensor as wire
 from pb_runtime.wire.device_array import Span
-from triton_python_backend_utils import _dlpack
 from triton_python_backend_utils._errors import TritonModelException
 from triton_python_backend_utils._tensor import Tensor
 
@@ -21,8 +20,6 @@ class DeviceTensor(Tensor):
     __slots__ = ("_layout", "_origin", "_span")
 
     def __init__(self, name: str, source: wire.Tensor | Span | DeviceTensor) -> None:
-        if not isinstance(name, str) or not name:
-            raise TritonModelException("Tensor name cannot be an empty string.")
         self._name = name
         self._array = self._strings = None
         self._wire = source if isinstance(source, wire.Tensor) else None
@@ -42,10 +39,10 @@ class DeviceTensor(Tensor):
             return cls(name, source) if isinstance(source, DeviceTensor) else None
         try:
             span = device_array.describe(source)
+            if span is not None and span.strides:
+                span = span.packed()
         except (BufferError, InferenceError, RuntimeError, TypeError) as error:
             raise TritonModelException(f"DLPack tensor is not supported: {error}") from None
-        if span is not None and span.strides:
-            raise _dlpack.not_contiguous()
         return None if span is None else cls(name, span)
 
     def _memory(self, private: bool = True) -> Span:
@@ -55,7 +52,7 @@ class DeviceTensor(Tensor):
         if (tensor := self._wire) is not None:
             if tensor.shared and not private:
                 return device.view(tensor, writable=False, enlist=True)
-            self._span = device.view(tensor, copy=tensor.shared, enlist=True)
+            self._span = device.view(tensor, copy=bool(tensor.shared), enlist=True)
             self._wire = None
         if not isinstance(self._span, Span):
             raise InferenceError(f"tensor '{self._name}' could not be kept: {self._span}")

@@ -13,12 +13,15 @@ from triton_python_backend_utils._errors import TritonModelException
 CPU = (dlpack.CPU, 0)
 
 
-def export(array: Array) -> Any:
+def export(array: Array, copy: bool | None = None) -> Any:
+    """`copy` is as in `__dlpack__`: always, never, or with None only where it is needed."""
     dtype = dtypes.from_numpy(array.dtype)
     if dtype is None or dtype == "BYTES":
         raise TritonModelException("DLPack does not have support for string tensors.")
-    if not (array.flags.writeable and array.dtype.isnative):
-        # A capsule cannot say "read-only", nor "big-endian".
+    # A capsule cannot say "read-only", nor "big-endian".
+    if copy or not (array.flags.writeable and array.dtype.isnative):
+        if copy is False:
+            raise BufferError("a read-only or big-endian tensor cannot be exported without a copy")
         array = array.astype(array.dtype.newbyteorder("="))
     return dlpack.export(array.ctypes.data, array.shape, dtype, CPU, array)
 
@@ -28,7 +31,7 @@ def consume(source: Any) -> Array:
     if isinstance(source, np.ndarray):
         array = source
     else:
-        capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
+        capsule = dlpack.capsule_of(source) if hasattr(source, "__dlpack__") else source
         header = dlpack.header_of(capsule)
         if header is None:
             raise TritonModelException(
@@ -41,24 +44,5 @@ def consume(source: Any) -> Array:
             array, dtype = dlpack.consume(capsule, header)
         except (BufferError, RuntimeError) as error:
             raise TritonModelException(f"DLPack tensor is not supported: {error}") from None
-        array = _unlock(array).view(dtype)
-    if not array.flags.c_contiguous:
-        raise not_contiguous()
+        array = array.view(dtype)
     return array
-
-
-def not_contiguous() -> TritonModelException:
-    return TritonModelException(
-        "DLPack tensor is not contiguous. Make a contiguous, C-order copy of it first."
-    )
-
-
-class _Writable:
-    def __init__(self, array: Array) -> None:
-        self._array = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
-
-
-def _unlock(array: Array) -> Array:
-    """NumPy marks what it takes from a capsule read-only; a capsule's memory is writable."""
-    return array if array.flags.writeable else np.asarray(_Writable(array))

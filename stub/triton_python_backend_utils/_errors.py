@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 
+from triton_python_backend_utils._convert import Text, any_text
+
 
 class TritonModelException(Exception):
     """Raised by a model to fail every request of the batch, and by this module on misuse."""
@@ -35,10 +37,10 @@ class TritonError:
     ALREADY_EXISTS = ErrorCode.ALREADY_EXISTS
     CANCELLED = ErrorCode.CANCELLED
 
-    def __init__(self, message: str, code: int = ErrorCode.INTERNAL) -> None:
-        if not isinstance(message, (str, bytes, Exception)):
+    def __init__(self, message: Text | Exception, code: int = ErrorCode.INTERNAL) -> None:
+        if not isinstance(message, Text | Exception):
             raise TypeError(f"TritonError takes a message, not {type(message).__name__}")
-        self._message = message.decode() if isinstance(message, bytes) else str(message)
+        self._message = any_text(message)
         self._code = ErrorCode(code)
         # A BLS callee's own error: if it is passed on, its class and traceback go with it.
         self._cause: Exception | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from pb_runtime.arena.block import Array
 from pb_runtime.wire import dtypes, strings
 from triton_python_backend_utils import _host
+from triton_python_backend_utils._convert import Text, any_text, text
 from triton_python_backend_utils._request import InferenceRequest
 from triton_python_backend_utils._response import InferenceResponse
 from triton_python_backend_utils._tensor import Tensor
@@ -52,11 +53,16 @@ def triton_string_to_numpy(triton_type_string: str) -> Any:
 
 def triton_to_numpy_type(data_type: int) -> Any:
     """The NumPy type for a Triton type's number, or None."""
-    return dtypes.to_numpy("BF16") if data_type == _BF16 else _TYPES.get(data_type)
+    if data_type == _BF16:
+        return dtypes.to_numpy("BF16")
+    # Compared one by one, since the number may come as an array, which has no hash.
+    return next((scalar for code, scalar in _TYPES.items() if data_type == code), None)
 
 
 def numpy_to_triton_type(data_type: Any) -> int | None:
     """The Triton type's number for a NumPy type, or None."""
+    if data_type is None:  # which NumPy would read as float64
+        return None
     try:
         name = dtypes.from_numpy(np.dtype(data_type))
     except TypeError:
@@ -85,16 +91,35 @@ def get_model_dir() -> str:
     return _host.current().model_dir()
 
 
-def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+def load_model(
+    model_name: Text, config: Text = "", files: Mapping[Text, Text] | None = None
+) -> None:
     """Load or reload a model, optionally with a JSON config and files in place of its own."""
-    _host.current().call("load_model", name=model_name, config=config, files=dict(files or {}))
+    _host.current().call(
+        "load_model",
+        name=text("model_name", model_name),
+        config=text("config", config or ""),
+        files={
+            text("a file's name", name): _content(data) for name, data in dict(files or {}).items()
+        },
+    )
 
 
-def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+def _content(data: Any) -> bytes:
+    if isinstance(data, str):
+        return data.encode()
+    if isinstance(data, (bytes, bytearray, memoryview)):
+        return bytes(data)
+    raise TypeError(f"a file's content must be bytes or a str, not {type(data).__name__}")
+
+
+def unload_model(model_name: Text, unload_dependents: bool = False) -> None:
     """Take a model out of service, and with `unload_dependents` an ensemble's steps too."""
-    _host.current().call("unload_model", name=model_name, dependents=bool(unload_dependents))
+    name = any_text(model_name)
+    _host.current().call("unload_model", name=name, dependents=bool(unload_dependents))
 
 
-def is_model_ready(model_name: str, model_version: str = "") -> bool:
+def is_model_ready(model_name: Text, model_version: Text | int = "") -> bool:
     """Whether a model, by default its latest version, can serve now."""
-    return bool(_host.current().call("is_model_ready", name=model_name, version=str(model_version)))
+    name, version = any_text(model_name), any_text(model_version)
+    return bool(_host.current().call("is_model_ready", name=name, version=version))

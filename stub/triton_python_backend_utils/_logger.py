@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 
 from triton_python_backend_utils import _host
+from triton_python_backend_utils._convert import Text, any_text
 
 
 class LogLevel(enum.IntEnum):
@@ -26,21 +27,21 @@ class Logger:
     VERBOSE = LogLevel.VERBOSE
 
     @staticmethod
-    def log(message: str, level: int = LogLevel.INFO) -> None:
-        _host.current().log(_PYTHON_LEVELS[LogLevel(level)], str(message))
+    def log(message: Text, level: int = LogLevel.INFO) -> None:
+        _host.current().log(_PYTHON_LEVELS[LogLevel(level)], any_text(message))
 
     @staticmethod
-    def log_info(message: str) -> None:
+    def log_info(message: Text) -> None:
         Logger.log(message, LogLevel.INFO)
 
     @staticmethod
-    def log_warn(message: str) -> None:
+    def log_warn(message: Text) -> None:
         Logger.log(message, LogLevel.WARNING)
 
     @staticmethod
-    def log_error(message: str) -> None:
+    def log_error(message: Text) -> None:
         Logger.log(message, LogLevel.ERROR)
 
     @staticmethod
-    def log_verbose(message: str) -> None:
+    def log_verbose(message: Text) -> None:
         Logger.log(message, LogLevel.VERBOSE)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from triton_python_backend_utils import _host
+from triton_python_backend_utils._convert import Real, Text, any_text, real, text
 from triton_python_backend_utils._errors import TritonModelException
 
 
@@ -26,31 +27,35 @@ class MetricFamily:
     GAUGE = MetricKind.GAUGE
     HISTOGRAM = MetricKind.HISTOGRAM
 
-    def __init__(self, name: str, description: str, kind: int) -> None:
-        self._name = name
+    def __init__(self, name: Text, description: Text, kind: int) -> None:
+        self._name = text("name", name)
         self._kind = MetricKind(kind)
         self._host = _host.current()
         self._host.call(
-            "metric_family", name=name, description=description, kind=self._kind.name.lower()
+            "metric_family",
+            name=self._name,
+            description=any_text(description),
+            kind=self._kind.name.lower(),
         )
 
     def Metric(
-        self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None
+        self, labels: Mapping[str, str] | None = None, buckets: Sequence[Real] | None = None
     ) -> Metric:
         """The series with these labels. A histogram needs its buckets' upper bounds."""
         labels = {} if labels is None else labels
         if not isinstance(labels, Mapping):
             raise _refused("Labels must be a dictionary.")
-        if not all(isinstance(text, str) for pair in labels.items() for text in pair):
+        if not all(isinstance(part, str) for pair in labels.items() for part in pair):
             raise _refused("Label names and values must be strings.")
         if self._kind is MetricKind.HISTOGRAM and buckets is None:
             raise _refused("Missing required buckets.")
         if self._kind is not MetricKind.HISTOGRAM and buckets is not None:
             raise _refused("Unexpected buckets found.")
-        bounds = [] if buckets is None else [float(bound) for bound in buckets]
+        bounds = [] if buckets is None else [real("a bucket", bound) for bound in buckets]
         if not all(low < high for low, high in itertools.pairwise(bounds)):
             raise _refused("Bucket Boundaries must be strictly sorted.")
-        series = self._host.call("metric", name=self._name, labels=dict(labels), bounds=bounds)
+        plain = {text("a label", name): text("a label", value) for name, value in labels.items()}
+        series = self._host.call("metric", name=self._name, labels=plain, bounds=bounds)
         return Metric(self._host, series, self._kind)
 
 
@@ -66,20 +71,20 @@ class Metric:
         self._series = series
         self._kind = kind
 
-    def increment(self, value: float) -> None:
+    def increment(self, value: Real) -> None:
         self._require("Increment", MetricKind.COUNTER, MetricKind.GAUGE)
-        if self._kind is MetricKind.COUNTER and not value >= 0:
+        if self._kind is MetricKind.COUNTER and not real("value", value) >= 0:
             raise TritonModelException(
                 "Failed to increment metric value: TRITONSERVER_METRIC_KIND_COUNTER can only be"
                 " incremented monotonically by non-negative values."
             )
         self._update("increment", value)
 
-    def set(self, value: float) -> None:
+    def set(self, value: Real) -> None:
         self._require("Set", MetricKind.GAUGE)
         self._update("set", value)
 
-    def observe(self, value: float) -> None:
+    def observe(self, value: Real) -> None:
         self._require("Observe", MetricKind.HISTOGRAM)
         self._update("observe", value)
 
@@ -87,8 +92,8 @@ class Metric:
         self._require("Value", MetricKind.COUNTER, MetricKind.GAUGE)
         return float(self._host.call("metric_value", series=self._series))
 
-    def _update(self, how: str, value: float) -> None:
-        self._host.notify("metric_update", series=self._series, how=how, value=float(value))
+    def _update(self, how: str, value: Real) -> None:
+        self._host.notify("metric_update", series=self._series, how=how, value=real("value", value))
 
     def _require(self, action: str, *kinds: MetricKind) -> None:
         if self._kind not in kinds:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import Any, SupportsIndex
 
 from pb_runtime.wire import structs
 from pb_runtime.wire.codec import RequestData, RequestHead, request_fields
 from pb_runtime.wire.parameters import Parameters
 from triton_python_backend_utils import _host
+from triton_python_backend_utils._convert import Integer, Text, integer, text
 from triton_python_backend_utils._errors import TritonModelException
 from triton_python_backend_utils._response import (
     InferenceResponse,
@@ -23,6 +24,8 @@ from triton_python_backend_utils._tensor import Tensor
 
 # The defaults. They are known by identity, since 0.0 and an array of zeros need checking.
 _NONE, _LATEST = 0, -1
+_INT64, _UINT32, _UINT64 = (-1 << 63, 1 << 63), (0, 1 << 32), (0, 1 << 64)
+_NO_SUCH_DEVICE = 255  # the largest id that a request can carry
 
 
 class MemoryType(enum.IntEnum):
@@ -33,9 +36,10 @@ class MemoryType(enum.IntEnum):
 class PreferredMemory:
     """Where the caller would like a BLS call's outputs."""
 
-    def __init__(self, preferred_memory_type: int, preferred_device_id: int = 0) -> None:
+    def __init__(self, preferred_memory_type: int, preferred_device_id: Integer = 0) -> None:
         self._type = MemoryType(preferred_memory_type)
-        self._device_id = _in_range("preferred_device_id", preferred_device_id, 0, 1 << 8)
+        device_id = integer("preferred_device_id", preferred_device_id, *_INT64)
+        self._device_id = device_id if 0 <= device_id < _NO_SUCH_DEVICE else _NO_SUCH_DEVICE
 
 
 class InferenceTrace:
@@ -59,14 +63,14 @@ class InferenceRequest:
 
     def __init__(
         self,
-        request_id: str = "",
-        correlation_id: int | str = 0,
+        request_id: Text = "",
+        correlation_id: SupportsIndex | Text = 0,
         inputs: Sequence[Tensor] | None = None,
-        requested_output_names: Iterable[str] | None = None,
-        model_name: str | None = None,
-        model_version: int = -1,
-        flags: int = 0,
-        timeout: int = 0,
+        requested_output_names: Iterable[Text] | None = None,
+        model_name: Text | None = None,
+        model_version: Integer = -1,
+        flags: Integer = 0,
+        timeout: Integer = 0,
         preferred_memory: PreferredMemory | None = None,
         trace: InferenceTrace | None = None,
         parameters: Parameters | str | None = None,
@@ -74,8 +78,8 @@ class InferenceRequest:
         """`timeout` is in microseconds, and applies in the callee's queue."""
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("InferenceRequest needs inputs, requested_output_names and model_name")
-        if not isinstance(request_id, str) or not isinstance(model_name, str):
-            raise TypeError("request_id and model_name must be strings")
+        if type(request_id) is not str or type(model_name) is not str:
+            request_id, model_name = text("request_id", request_id), text("model_name", model_name)
         about = f"for request with id '{request_id}' and model name '{model_name}'"
         self._inputs = check_tensors(inputs, f"Input tensor {about}")
         outputs = _check_names(requested_output_names, about)
@@ -84,9 +88,9 @@ class InferenceRequest:
         data.request_id = request_id
         if not (correlation_id is flags is timeout is _NONE and model_version is _LATEST):
             data.correlation_id = _check_correlation_id(correlation_id)
-            data.model_version = _in_range("model_version", model_version, -1, 1 << 63)
-            data.flags = _in_range("flags", flags, 0, 1 << 32)
-            data.timeout = _in_range("timeout", timeout, 0, 1 << 64)
+            data.model_version = integer("model_version", model_version, *_INT64)
+            data.flags = integer("flags", flags, *_UINT32)
+            data.timeout = integer("timeout", timeout, *_UINT64)
         if parameters is not None:
             data.parameters = parameters_as_json(parameters)
         if trace is not None:
@@ -133,8 +137,8 @@ class InferenceRequest:
         """TRITONSERVER_REQUEST_FLAG_SEQUENCE_START and _END, as bits."""
         return self._data.flags
 
-    def set_flags(self, flags: int) -> None:
-        self._data.flags = _in_range("flags", flags, 0, 1 << 32)
+    def set_flags(self, flags: Integer) -> None:
+        self._data.flags = integer("flags", flags, *_UINT32)
 
     def timeout(self) -> int:
         """Microseconds, or 0."""
@@ -161,9 +165,10 @@ class InferenceRequest:
         """Whether the caller has given up. Costs no round trip."""
         return self._exchange is not None and self._exchange.is_cancelled()
 
-    def set_release_flags(self, flags: int) -> None:
+    def set_release_flags(self, flags: Integer) -> None:
         """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, the request comes to `execute` again."""
-        self._require_exchange("set_release_flags").release_flags = operator.index(flags)
+        exchange = self._require_exchange("set_release_flags")
+        exchange.release_flags = integer("flags", flags, *_INT64)
 
     def exec(self, decoupled: bool = False) -> Any:
         """Run the request. Returns its response, or with `decoupled` an iterator over them.
@@ -174,11 +179,13 @@ class InferenceRequest:
         call.wait()
         return _outcome(call, decoupled)
 
-    async def async_exec(self, decoupled: bool = False) -> Any:
-        """As `exec`, without blocking the event loop."""
+    def async_exec(self, decoupled: bool = False) -> Coroutine[Any, Any, Any]:
+        """As `exec`, without blocking the event loop.
+
+        As in Triton, the call starts at once, so calls that are awaited in turn still overlap.
+        """
         call = (self._caller or _host.current()).infer(self, decoupled, blocking=False)
-        await call.wait_async()
-        return _outcome(call, decoupled)
+        return _outcome_async(call, decoupled)
 
     def _require_exchange(self, method: str) -> _host.Exchange:
         if self._exchange is None:
@@ -194,26 +201,25 @@ def _outcome(
     return ResponseIterator(call) if decoupled else call.next()
 
 
-def _check_names(names: Iterable[str], about: str) -> tuple[str, ...]:
-    checked = (names,) if isinstance(names, str) else tuple(names)
-    for name in checked:
-        if name is names or not isinstance(name, str):
-            raise TypeError("requested_output_names must be a list of strings")
+async def _outcome_async(call: _host.PendingCall, decoupled: bool) -> Any:
+    await call.wait_async()
+    return _outcome(call, decoupled)
+
+
+def _check_names(names: Iterable[Text], about: str) -> tuple[str, ...]:
+    if type(names) is not list and isinstance(names, Text):
+        raise TypeError("requested_output_names must be a list of strings")
+    checked = []
+    for name in names:
+        checked.append(name if type(name) is str else text("a requested output's name", name))
         if not name:
             raise TritonModelException(f"Requested output name {about} should not be empty.")
-    return checked
+    return tuple(checked)
 
 
 def _check_correlation_id(value: Any) -> int | str:
-    if isinstance(value, str):
-        return value
+    if isinstance(value, Text):
+        return text("correlation_id", value)
     if not hasattr(value, "__index__"):
         raise TritonModelException("Correlation ID must be integer or string")
-    return _in_range("correlation_id", value, 0, 1 << 64)
-
-
-def _in_range(name: str, value: Any, low: int, high: int) -> int:
-    number = operator.index(value)
-    if not low <= number < high:
-        raise TypeError(f"{name} must be from {low} to {high - 1}, not {number}")
-    return number
+    return integer("correlation_id", operator.index(value), *_UINT64)

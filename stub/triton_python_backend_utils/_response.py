@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from pb_runtime.wire.parameters import Parameters, encode_parameters
+from triton_python_backend_utils._convert import Integer, integer
 from triton_python_backend_utils._errors import TritonError, TritonModelException
 from triton_python_backend_utils._host import Exchange, PendingCall
 from triton_python_backend_utils._tensor import Tensor
@@ -74,10 +75,12 @@ class InferenceResponseSender:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
 
-    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+    def send(self, response: InferenceResponse | None = None, flags: Integer = 0) -> None:
         """Send a response, the FINAL flag, or both. Blocks while the reader is far behind."""
         if response is not None and not isinstance(response, InferenceResponse):
             raise TypeError(f"send() takes an InferenceResponse, not {type(response).__name__}")
+        if type(flags) is not int and not isinstance(flags, float):
+            flags = integer("flags", flags, 0, 1 << 32)
         if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
             raise TritonModelException("Unable to send response. Unsupported flag provided.")
         if response is None and not flags:
@@ -92,26 +95,34 @@ class InferenceResponseSender:
 
 
 class ResponseIterator:
-    """The responses of a decoupled BLS call. Once exhausted, it can be iterated again."""
+    """The responses of a decoupled BLS call.
+
+    A new loop goes on where the last one stopped. If that one took the last response, the new
+    loop starts again from the first.
+    """
 
     def __init__(self, call: PendingCall) -> None:
         self._call = call
         self._seen: list[InferenceResponse] = []
         self._position = 0
-        self._exhausted = False
+        self._new_loop = False
 
     def __iter__(self) -> Iterator[InferenceResponse]:
-        if self._exhausted:
-            self._position = 0
-        return _follow(weakref.ref(self), self._call) if not self._exhausted else self
+        if not self._seen:
+            return _follow(weakref.ref(self), self._call)
+        # Only asking for one more response shows whether the last has been taken.
+        self._new_loop = True
+        return self
 
     def __next__(self) -> InferenceResponse:
+        new_loop, self._new_loop = self._new_loop, False
         if self._position == len(self._seen):
-            response = self._call.next()
-            if response is None:
-                self._exhausted = True
+            if (response := self._call.next()) is not None:
+                self._seen.append(response)
+            elif new_loop:
+                self._position = 0
+            else:
                 raise StopIteration
-            self._seen.append(response)
         self._position += 1
         return self._seen[self._position - 1]
 

@@ -21,6 +21,7 @@ from pb_runtime.wire import dtypes
 from pb_runtime.wire import tensor as wire
 from pb_runtime.wire.tables import Entry, Resolve, read_tensor
 from triton_python_backend_utils import _dlpack, _host
+from triton_python_backend_utils._convert import Text, text
 from triton_python_backend_utils._errors import TritonModelException
 
 if TYPE_CHECKING:
@@ -34,13 +35,13 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_array", "_name", "_strings", "_wire")
 
-    def __init__(self, name: str, numpy_array: Array) -> None:
+    def __init__(self, name: Text, numpy_array: Array) -> None:
         array = numpy_array
         if not (
             type(array) is np.ndarray and array.flags.c_contiguous and type(name) is str and name
         ):
-            array = _checked(name, array)
-        self._name = name
+            name, array = _checked_name(name), _checked_array(array)
+        self._name: str = name
         self._array: Array | None = array
         self._wire: wire.Tensor | None = None
         self._strings: Array | None = None
@@ -120,16 +121,27 @@ class Tensor:
         return _dlpack.export(self.as_numpy())
 
     @staticmethod
-    def from_dlpack(name: str, tensor: Any) -> Tensor:
-        """Wrap a DLPack capsule, or an object with `__dlpack__`, without a copy."""
+    def from_dlpack(name: Text, tensor: Any) -> Tensor:
+        """Wrap a DLPack capsule, or an object with `__dlpack__`. Only a strided view is copied."""
+        name = _checked_name(name)
         if not isinstance(tensor, np.ndarray):
             on_device = _device_tensor()._wrap(name, tensor)
             if on_device is not None:
                 return on_device
         return Tensor(name, _dlpack.consume(tensor))
 
-    def __dlpack__(self, stream: Any = None) -> Any:
-        return self.to_dlpack()
+    def __dlpack__(
+        self,
+        stream: Any = None,
+        *,
+        max_version: Any = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The capsule is of the unversioned kind, which every consumer takes."""
+        if dl_device is not None and dl_device[0] != _dlpack.CPU[0]:
+            raise BufferError(f"tensor '{self._name}' is on the CPU, and not on device {dl_device}")
+        return _dlpack.export(self.as_numpy(), copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _dlpack.CPU
@@ -159,14 +171,15 @@ def _private_copy(tensor: wire.Tensor) -> Array:
     return tensor.to_array(copy=True)
 
 
-def _checked(name: str, array: Array) -> Array:
-    if not isinstance(name, str) or not isinstance(array, np.ndarray):
-        raise TypeError(
-            "Tensor(name, array) takes a str and a numpy.ndarray,"
-            f" not {type(name).__name__} and {type(array).__name__}"
-        )
-    if not name:
+def _checked_name(name: Text) -> str:
+    if not (checked := text("a tensor's name", name)):
         raise TritonModelException("Tensor name cannot be an empty string.")
+    return checked
+
+
+def _checked_array(array: Array) -> Array:
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"Tensor(name, array) takes a numpy.ndarray, not {type(array).__name__}")
     return np.asarray(array, order="C")
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from core.cases import LARGE, SMALL, run
 from pb_runtime import InferenceError
+from triton_python_backend_utils import Tensor
 
 CASES = """
 def transposed(request):
@@ -130,3 +131,61 @@ def test_what_no_tensor_can_hold_is_refused_by_name(runtime, x):
     with pytest.raises(InferenceError, match="'odd'") as caught:
         run(runtime, "forward", odd=x)
     assert caught.value.code == "INVALID_ARG"
+
+
+class Foreign:
+    """Acts as a PyTorch tensor does: NumPy cannot read BF16, and nobody may read a gradient's."""
+
+    def __init__(self, array, requires_grad):
+        self._array, self.requires_grad = array, requires_grad
+
+    def detach(self):
+        return Foreign(self._array, False)
+
+    def __array__(self, dtype=None, copy=None):
+        self._require_detached()
+        if self._array.dtype == ml_dtypes.bfloat16:
+            raise TypeError("unsupported type")
+        return self._array
+
+    def __dlpack__(self):
+        self._require_detached()
+        return Tensor("x", self._array).to_dlpack()
+
+    def _require_detached(self):
+        if self.requires_grad:
+            raise RuntimeError("it requires grad")
+
+
+@each_size
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_a_frameworks_array_arrives_in_bf16_or_with_gradients(runtime, dtype, requires_grad, size):
+    x = grid(size).astype(dtype)
+    check_both_ways(runtime, Foreign(x, requires_grad), x)
+
+
+@pytest.mark.parametrize("in_a_list", [False, True])
+@pytest.mark.parametrize("method", ["__array__", "__dlpack__", "__dlpack_device__"])
+def test_a_foreign_arrays_own_exception_becomes_an_inference_error(runtime, method, in_a_list):
+    def fail(*arguments, **options):
+        raise OSError("its file is gone")
+
+    x = type("Lazy", (), {method: fail})()
+    with pytest.raises(InferenceError, match="'odd'") as caught:
+        run(runtime, "forward", odd=[x] if in_a_list else x)
+    assert caught.value.code == "INVALID_ARG"
+    assert in_a_list or "its file is gone" in caught.value.message
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_pytorch_tensors_arrive(runtime, dtype):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(grid(SMALL)).to(getattr(torch, dtype))
+    expected = grid(SMALL).astype(dtype)
+    check_both_ways(runtime, x.T, expected.T)
+    check_both_ways(runtime, x[1, 1], expected[1, 1, ...])
+    check_both_ways(runtime, torch.nn.Parameter(x) * 1, expected)
+    for odd in (x.to_sparse(), x.to("meta"), x.to(torch.float8_e5m2), [torch.nn.Parameter(x)]):
+        with pytest.raises(InferenceError, match="'odd'"):
+            run(runtime, "forward", odd=odd)

@@ -81,6 +81,26 @@ def test_an_iterator_yields_every_send_and_can_be_read_again(probe, options, exp
     assert probe("bls.iterate_twice", **options) == [expected, expected]
 
 
+@pytest.mark.parametrize(
+    ("case", "parts", "expected"),
+    [
+        ("final_alone", [1, 2, 9], [[0], [1, 2], [None]]),
+        ("final_alone", [9, 1, 2, 9, 1], [[0, 1, 2, None], [0], [1, 2], [None], [0]]),
+        ("final_alone", [4, 1, 9], [[0, 1, 2, None], [0], [1, 2, None]]),
+        ("final_with_response", [1, 1, 1, 1, 9], [[0], [1], [0], [1], [0, 1]]),
+    ],
+    ids=["first_pass", "second_pass", "left_at_the_final_flag", "left_at_the_last_response"],
+)
+def test_an_iterator_goes_on_after_a_break_and_starts_again_at_its_end(
+    probe, case, parts, expected
+):
+    assert probe("bls.iterate_in_parts", callee="streamer", case=case, parts=parts) == expected
+
+
+def test_an_async_call_starts_before_it_is_awaited(probe):
+    assert probe("bls.await_in_turn") == [{"Y": [2]}, {"Y": [1]}]
+
+
 def test_an_iterator_over_an_unknown_model_yields_one_error(probe):
     (response,), _ = probe("bls.iterate_twice", callee="ghost")
     assert "'ghost'" in response["error"]

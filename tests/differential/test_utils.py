@@ -124,7 +124,6 @@ def test_an_argument_of_the_wrong_type_is_a_type_error(probe, name):
         "unnamed_tensor",
         "complex_tensor",
         "dlpack_of_strings",
-        "strided_dlpack",
         "dlpack_of_number",
         "response_of_none",
         "input_of_none",

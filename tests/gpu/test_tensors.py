@@ -76,8 +76,10 @@ def test_a_model_sees_a_device_tensor_as_in_triton(run, xp):
     }
     with pytest.raises(InferenceError, match="stored in GPU and cannot be converted to NumPy"):
         run("as_numpy", xp.array(X))
-    with pytest.raises(InferenceError, match="DLPack tensor is not contiguous"):
-        run("strided", xp.array(X))
+
+
+def test_a_strided_output_is_packed(run, device, xp):
+    assert np.array_equal(device.get(run("strided", xp.array(X))["Y"]), X[::2])
 
 
 @pytest.mark.parametrize("size", [3, 100_000])

@@ -40,6 +40,16 @@ def test_additions_equal_the_same_config_written_out():
     assert complete_config(config.as_dict()) == complete_config(written.as_dict())
 
 
+def test_an_input_can_be_made_ragged():
+    config = model_config('input { name: "T" }')
+    for name in "TU":
+        config.add_input(TENSOR | {"name": name, "allow_ragged_batch": True})
+    inputs = complete_config(config.as_dict())["input"]
+    assert [entry["allow_ragged_batch"] for entry in inputs] == [True, True]
+    with pytest.raises(ValueError, match="allow_ragged_batch False; the config has True"):
+        config.add_input(TENSOR | {"allow_ragged_batch": False})
+
+
 def test_changes_through_as_dict_count():
     config = model_config()
     config.as_dict()["max_batch_size"] = 3

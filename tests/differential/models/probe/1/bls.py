@@ -1,5 +1,7 @@
 """Cases that call other models."""
 
+import asyncio
+import itertools
 import json
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +38,25 @@ def call(model, **options):
 def iterate_twice(model, **options):
     responses = request(**options).exec(decoupled=True)
     return [[summary(response) for response in responses] for _ in range(2)]
+
+
+def iterate_in_parts(model, parts, **options):
+    """One loop for each part, which it leaves after that many responses."""
+    responses = request(**options).exec(decoupled=True)
+    return [
+        [summary(response).get("Y", [None])[0] for response in itertools.islice(responses, part)]
+        for part in parts
+    ]
+
+
+def await_in_turn(model):
+    """`rendezvous` answers neither call until it has both."""
+
+    async def calls():
+        started = [request("rendezvous", x=[x]).async_exec(decoupled=True) for x in (1, 2)]
+        return [summary(next(await call)) for call in started]
+
+    return asyncio.run(asyncio.wait_for(calls(), 20))
 
 
 def cancel_stream(model, folder):

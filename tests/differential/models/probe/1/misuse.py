@@ -25,7 +25,6 @@ CALLS = {
     "tensor_of_list": lambda: pb_utils.Tensor("T", [1]),
     "complex_tensor": lambda: pb_utils.Tensor("T", np.ones(1, complex)),
     "dlpack_of_strings": lambda: pb_utils.Tensor("T", np.array([b"a"], object)).to_dlpack(),
-    "strided_dlpack": lambda: pb_utils.Tensor.from_dlpack("T", np.ones((4, 4))[:, ::2]),
     "dlpack_of_number": lambda: pb_utils.Tensor.from_dlpack("T", 5),
     "response_of_number": lambda: pb_utils.InferenceResponse([5]),
     "response_of_none": lambda: pb_utils.InferenceResponse([None]),

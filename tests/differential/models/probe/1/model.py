@@ -3,19 +3,13 @@
 A case in `returns` decides what `execute` returns. Any other case returns its report.
 """
 
+import importlib
 import json
 import threading
 
 import numpy as np
 
 import triton_python_backend_utils as pb_utils
-
-from . import bls, environment, functions, metrics, misuse, objects, returns, tensors
-
-MODULES = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (bls, environment, functions, metrics, misuse, objects, returns, tensors)
-}
 
 
 class TritonPythonModel:
@@ -27,7 +21,9 @@ class TritonPythonModel:
         (self.request,) = requests
         case, arguments = pb_utils.get_input_tensor_by_name(self.request, "CASE").as_numpy()
         module, function = case.decode().split(".")
-        result = getattr(MODULES[module], function)(self, **json.loads(arguments))
+        # Triton lacks most of the API while it first imports this file, so cases are imported late.
+        cases = importlib.import_module(f".{module}", __package__)
+        result = getattr(cases, function)(self, **json.loads(arguments))
         if module == "returns":
             return result
         report = pb_utils.Tensor("REPORT", np.array([json.dumps(result)], dtype=object))
