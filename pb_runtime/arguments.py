@@ -71,12 +71,14 @@ def _apply(request: Request, options: CallOptions) -> None:
         known = ", ".join(CallOptions.__annotations__)
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; there are {known}")
     if (outputs := options.get("outputs")) is not None:
-        request.outputs = (outputs,) if isinstance(outputs, str) else tuple(map(str, outputs))
+        request.outputs = tuple(
+            map(_text, [outputs] if isinstance(outputs, (str, bytes)) else outputs)
+        )
     if (version := options.get("version")) not in (None, ""):
         if isinstance(version, str) and version.isdecimal():
             version = int(version)
         request.model_version = _whole("version", version, -1, 1 << 63)
-    request.request_id = str(options.get("request_id") or "")
+    request.request_id = _text(options.get("request_id") or "")
     request.priority = _whole("priority", options.get("priority") or 0, 0, 1 << 64)
     try:
         request.parameters = encode_parameters(options.get("parameters"))
@@ -96,6 +98,11 @@ def _apply(request: Request, options: CallOptions) -> None:
         if timeout <= 0:
             raise timed_out(request.model_name, timeout)
         request.timeout = math.ceil(min(float(timeout) * 1e6, 1 << 63))
+
+
+def _text(value: object) -> str:
+    """A name that was read from a BYTES tensor is `bytes`."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:

@@ -30,6 +30,7 @@ from pb_runtime.models.router import Router
 from pb_runtime.models.threads import in_background, in_parallel
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.repository.config import is_ensemble
+from pb_runtime.repository.discovery import overlooked
 from pb_runtime.scheduling.ensemble_plan import steps_of
 
 log = logging.getLogger("pb_runtime")
@@ -48,6 +49,7 @@ class Catalog(Router):
         self.options = options
         self.metrics = Metrics()
         self._overrides: list[ModelSource] = []
+        self._overlooked: set[Path] = set()  # each gets one warning
         self._closed = False
 
     def require_open(self) -> None:
@@ -66,6 +68,10 @@ class Catalog(Router):
                 if allow_empty and error.code is Code.NOT_FOUND and root.is_dir():
                     continue
                 raise
+            for file in set(overlooked(root)) - self._overlooked:
+                self._overlooked.add(file)
+                message = "%s is not read in a version folder, so %s is no model; move it there"
+                log.warning(message, file, file.parents[1])
             for name, source in found.items():
                 if name in sources:
                     places = f"{sources[name].directory} and {source.directory}"

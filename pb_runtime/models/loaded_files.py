@@ -9,17 +9,19 @@ from __future__ import annotations
 import fcntl
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from pb_runtime import linux
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.repository import ModelSource
+from pb_runtime.repository import ModelSource, lfs
 from pb_runtime.repository.discovery import version_folders
 from pb_runtime.repository.snapshot import Snapshot, take_snapshot
 
 log = logging.getLogger("pb_runtime")
 
 _MOST_NAMED = 10
+_LONGEST_POINTER = 1024  # bytes, by Git LFS's specification
 
 
 class LoadedFiles:
@@ -55,6 +57,13 @@ class LoadedFiles:
                 self._source.name,
                 ", ".join(changed[:_MOST_NAMED]) + rest,
             )
+
+    def find_lfs_pointer(self) -> Path | None:
+        for file, (_, size, _) in self._look().items():
+            with suppress(OSError):
+                if 0 < size <= _LONGEST_POINTER and lfs.is_pointer_file(file):
+                    return file
+        return None
 
     def close(self) -> None:
         fd, self.sources = self.sources, -1

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pb_runtime import repository
-from pb_runtime.errors import Code, InferenceError
+from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.gpu import driver
 from pb_runtime.host.instance import Instance
 from pb_runtime.host.stub import Stub
@@ -32,7 +32,7 @@ from pb_runtime.models.recycling import Handover
 from pb_runtime.models.services import Services
 from pb_runtime.models.threads import in_parallel
 from pb_runtime.models.warmup import warm_up, warm_up_ensemble
-from pb_runtime.repository import Config, ModelSource
+from pb_runtime.repository import Config, ModelSource, lfs
 from pb_runtime.scheduling.dynamic import DynamicBatcher
 from pb_runtime.scheduling.ensemble import Ensemble
 from pb_runtime.scheduling.sequence import SequenceBatcher
@@ -89,6 +89,15 @@ class Loader:
         )
 
     def load(self) -> None:
+        try:
+            self._load()
+        except InferenceError as error:
+            # The model may have opened one itself, and failed in words that do not say so.
+            if lfs.POINTER not in error.message and (pointer := self._files.find_lfs_pointer()):
+                raise restate(error, f"{error.message}. Note {pointer}: {lfs.POINTER}") from None
+            raise
+
+    def _load(self) -> None:
         catalog, model = self._catalog, self._model
         first = self._add_instance()
         config = repository.complete_config(

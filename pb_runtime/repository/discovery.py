@@ -47,6 +47,16 @@ def discover(path: str | os.PathLike[str]) -> dict[str, ModelSource]:
     return {source.name: source for source in sources}
 
 
+def overlooked(root: Path) -> list[Path]:
+    """Configs that lie in a version folder, where nothing else makes their folder a model."""
+    return [
+        version / CONFIG_FILE
+        for folder in subfolders(root)
+        for version in version_folders(folder).values()
+        if _has_config(version) and not _is_model(folder)
+    ]
+
+
 def unreadable(path: Path, error: OSError) -> InferenceError:
     return InferenceError(f"cannot read {path}: {error.strerror}", Code.INVALID_ARG)
 

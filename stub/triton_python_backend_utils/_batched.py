@@ -17,6 +17,7 @@ import numpy as np
 from pb_runtime.arena.block import Array
 from pb_runtime.errors import InferenceError
 from triton_python_backend_utils._errors import TritonError, TritonModelException
+from triton_python_backend_utils._logger import Logger
 from triton_python_backend_utils._request import InferenceRequest
 from triton_python_backend_utils._response import InferenceResponse
 from triton_python_backend_utils._tensor import Tensor
@@ -131,6 +132,7 @@ class _Batch:
 
             error = TritonError(f"{type(exception).__name__}: {exception}")
             error._cause = InferenceError(error.message(), traceback=traceback.format_exc())
+            Logger.log_error(str(error._cause))
             self._responses.update(dict.fromkeys(group, InferenceResponse(error=error)))
 
     def responses(self) -> list[InferenceResponse]:

@@ -25,6 +25,7 @@ class Logger:
     WARNING = LogLevel.WARNING
     ERROR = LogLevel.ERROR
     VERBOSE = LogLevel.VERBOSE
+    LogLevel = LogLevel
 
     @staticmethod
     def log(message: Text, level: int = LogLevel.INFO) -> None:

@@ -241,3 +241,20 @@ def test_a_model_can_load_one_from_bytes_and_unload_an_ensemble_with_its_steps(r
     assert runtime.infer("host", x(1))["Y"].tolist() == [2]
     runtime.infer("manager", x(0), request_id="unload")
     assert [status(runtime, name)["reason"] for name in ("host", "guest")] == ["unloaded"] * 2
+
+
+def test_a_failed_load_names_a_git_lfs_pointer_that_the_model_may_have_opened(runtime, root):
+    loads = "\n    def initialize(self, args): np.load(pb_utils.get_model_dir() + '/w.npy')"
+    weights = write_model(root, "cloned", ADDER + loads) / "1/w.npy"
+    weights.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n")
+    with fails(f"{weights}: it is a Git LFS pointer"):
+        runtime.load("cloned")
+
+
+def test_a_folder_whose_config_lies_in_a_version_gets_one_warning(tmp_path, open_runtime, caplog):
+    write_model(tmp_path, "adder", ADDER)
+    (tmp_path / "lost/1").mkdir(parents=True)
+    (tmp_path / "lost/1/config.pbtxt").write_text('platform: "ensemble"')
+    open_runtime(tmp_path).load("adder")
+    (warning,) = wait_until(lambda: caplog.messages)
+    assert warning.startswith(f"{tmp_path}/lost/1/config.pbtxt is not read in a version folder")

@@ -58,6 +58,6 @@ def test_every_supported_row_names_tests_that_exist():
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     existing = set(re.findall(r"^def (test_\w+)", sources, re.MULTILINE))
     for names, status, tests in ROWS:
-        assert status in ("same", "better", "unsupported"), names
+        assert status in ("same", "better", "differs", "unsupported"), names
         assert tests or status == "unsupported", names
         assert set(tests) - existing == set()

@@ -107,7 +107,8 @@ class Served:
 
     def stream_error(self, model):
         if self._protocol == "http":
-            return self._server.request("POST", f"/v2/models/{model}/generate_stream", {}).error
+            reply = self._server.request("POST", f"/v2/models/{model}/generate_stream", {})
+            return reply.events()[0]["error"]
         errors = queue.SimpleQueue()
         with self._server.new_client("grpc") as client:
             client.start_stream(lambda result, error: errors.put(error))

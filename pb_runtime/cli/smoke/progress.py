@@ -54,6 +54,8 @@ class _Log(logging.StreamHandler):  # type: ignore[type-arg]
             case (str(text),) if text.startswith(_AUDIT_PREFIX) and _source(record) in self._models:
                 notes = self._models[_source(record)].on_triton
                 notes[:] = dict.fromkeys([*notes, text.removeprefix(_AUDIT_PREFIX)])
+            case (InferenceError(), str()):  # a failed load, which the report shows
+                pass
             case _ if record.name != "pb_runtime" or record.levelno >= logging.WARNING:
                 super().emit(record)
 
