@@ -14,12 +14,12 @@ from pb_runtime.arena.block import Array, Block
 from pb_runtime.calls import timed_out
 from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host.request import Request
-from pb_runtime.host.tensors import from_array, from_device
+from pb_runtime.request import Request
+from pb_runtime.tensors import from_array, from_device
 from pb_runtime.wire import device_array, dlpack, dtypes
 from pb_runtime.wire.parameters import Parameters, encode_parameters
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
-from pb_runtime.wire.tensor import Tensor, small
+from pb_runtime.wire.tensor import WireTensor, small
 
 _PYTHON_VALUES = (list, tuple, str, bytes, int, float)
 
@@ -112,7 +112,7 @@ def _whole(name: str, value: Any, low: int, high: int) -> int:
     raise _invalid(f"{name} must be a whole number from {low} to {high - 1}, not {value!r}")
 
 
-def _from_other(engine: Engine, request: Request, name: str, value: Any) -> Tensor:
+def _from_other(engine: Engine, request: Request, name: str, value: Any) -> WireTensor:
     """An array on a GPU, or whatever NumPy can make an array of."""
     try:
         if getattr(value, "requires_grad", False) is True:

@@ -9,10 +9,10 @@ from __future__ import annotations
 from functools import partial
 
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
-from pb_runtime.host.reactor import Reactor, Waiter
-from pb_runtime.host.request import Request
-from pb_runtime.host.timers import Timer
-from pb_runtime.host.window import Window
+from pb_runtime.loop.reactor import Reactor, Waiter
+from pb_runtime.loop.timers import Timer
+from pb_runtime.request import Request
+from pb_runtime.window import Window
 from pb_runtime.wire.codec import Response
 
 

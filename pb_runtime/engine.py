@@ -15,16 +15,16 @@ from pb_runtime.arena.arena import SMALLEST_LIMIT, Arena
 from pb_runtime.arena.budget import default_limit
 from pb_runtime.calls import Call
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host.reactor import Reactor
-from pb_runtime.host.request import Request
-from pb_runtime.host.window import Window
-from pb_runtime.models.catalog import STOP_SECONDS, Catalog
-from pb_runtime.models.options import Options
+from pb_runtime.loading.catalog import STOP_SECONDS, Catalog
+from pb_runtime.loading.status import describe
+from pb_runtime.loop.reactor import Reactor
 from pb_runtime.models.repair import interrupted, repair
-from pb_runtime.models.status import describe
+from pb_runtime.options import Options
+from pb_runtime.request import Request
+from pb_runtime.window import Window
 
 if TYPE_CHECKING:
-    from pb_runtime.host.loops import Loops
+    from pb_runtime.loop.event_loops import EventLoops
 
 # A free page goes back to the kernel after one to two of these.
 _TRIM_SECONDS = 2.0
@@ -59,10 +59,10 @@ class Engine:
         _engines().add(self)
 
     @cached_property
-    def loops(self) -> Loops:
-        from pb_runtime.host.loops import Loops  # asyncio is slow to import
+    def loops(self) -> EventLoops:
+        from pb_runtime.loop.event_loops import EventLoops  # asyncio is slow to import
 
-        return Loops(self.reactor)
+        return EventLoops(self.reactor)
 
     def require_open(self) -> None:
         """Call this before taking any lock: in a forked child, one may be held for ever."""

@@ -19,13 +19,13 @@ from pb_runtime.arena.block import Array, Block
 from pb_runtime.arguments import CallOptions, make_request
 from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host.request import Request
-from pb_runtime.host.tensors import empty_on_device
-from pb_runtime.models.catalog import STOP_SECONDS
-from pb_runtime.models.options import Options
-from pb_runtime.models.threads import require_all
+from pb_runtime.loading.catalog import STOP_SECONDS
+from pb_runtime.loop.threads import require_all
+from pb_runtime.options import Options
 from pb_runtime.repository.discovery import absolute
+from pb_runtime.request import Request
 from pb_runtime.results import AsyncStream, Result, Stream, to_result
+from pb_runtime.tensors import empty_on_device
 from pb_runtime.wire.device_array import DeviceArray
 from pb_runtime.wire.tensor import check_empty
 

@@ -82,7 +82,7 @@ class Cuda:
         if self._count is None:
             with self._counting:  # models load side by side
                 if self._count is None:
-                    self._count = 0 if self.libcuda() is None else _ask("census.py")
+                    self._count = 0 if self.libcuda() is None else _ask("count_devices.py")
         return self._count
 
     def fault(self) -> str | None:

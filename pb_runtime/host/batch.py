@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from pb_runtime.arena.block import Block
-from pb_runtime.host.request import Request
+from pb_runtime.request import Request
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import (
     CANCELLED_AT,
@@ -87,7 +87,7 @@ class Batch:
     def throttle(self, request: Request) -> None:
         self.write_flags(request)
         if not request.paused:
-            self.session.courier.ring(doorbell.WAKE)
+            self.session.messenger.ring(doorbell.WAKE)
 
     def obstacles(self, request: Request | None = None) -> list[Collection[Request]]:
         return [self.calls | self.session.bls.blocking if self.running else ()]

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pb_runtime import tensors
 from pb_runtime.errors import InferenceError, restate
 from pb_runtime.gpu import driver
-from pb_runtime.host import tensors
 from pb_runtime.host.batch import Batch
-from pb_runtime.host.request import Request
-from pb_runtime.host.window import Window
+from pb_runtime.request import Request
+from pb_runtime.window import Window
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import MEMORY_ANY, MEMORY_CPU, WireError
 

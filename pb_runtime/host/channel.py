@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Protocol
 
-from pb_runtime.host.reactor import NOTHING_EXPECTED, Reactor
+from pb_runtime.loop.reactor import NOTHING_EXPECTED, Reactor
 from pb_runtime.wire.doorbell import MAX_DATAGRAM
 from pb_runtime.wire.mailbox import Mailbox
 

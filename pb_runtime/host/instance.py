@@ -22,10 +22,10 @@ from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError, StubCrashed, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.process import Interpreter
-from pb_runtime.host.reactor import Reactor
-from pb_runtime.host.request import Request
 from pb_runtime.host.session import Reply
 from pb_runtime.host.stub import Stub
+from pb_runtime.loop.reactor import Reactor
+from pb_runtime.request import Request
 
 log = logging.getLogger("pb_runtime")
 
@@ -44,7 +44,7 @@ class State(enum.Enum):
     STOPPED = enum.auto()
 
 
-class Listener(Protocol):
+class InstanceListener(Protocol):
     """The scheduler."""
 
     def batch_done(self, instance: Instance, batch: Batch) -> None: ...
@@ -58,7 +58,7 @@ class Listener(Protocol):
         """Its stub has died, with all that it held."""
 
 
-class Services(Protocol):
+class InstanceServices(Protocol):
     """What the runtime does for a model."""
 
     reactor: Reactor
@@ -73,9 +73,11 @@ class Services(Protocol):
 
 
 class Instance:
-    listener: Listener  # set by the scheduler, before `start`
+    listener: InstanceListener  # set by the scheduler, before `start`
 
-    def __init__(self, model_name: str, services: Services, interpreter: Interpreter) -> None:
+    def __init__(
+        self, model_name: str, services: InstanceServices, interpreter: Interpreter
+    ) -> None:
         self.model_name = model_name
         self.state = State.STARTING
         self.error: InferenceError | None = None  # why it is not ready

@@ -56,14 +56,14 @@ class Process:
         with ExitStack() as ours, ExitStack() as theirs:
             self.doorbell, doorbell = socket_pair(ours, theirs)
             # A child that the model forks hands in a doorbell of its own here.
-            self.side_door, side_door = socket_pair(ours, theirs)
+            self.fork_socket, fork_socket = socket_pair(ours, theirs)
             lifeline, self._lifeline = os.pipe()
             ours.callback(os.close, self._lifeline)
             theirs.callback(os.close, lifeline)
             self._last_words = linux.memfd_create("pb-last-words")
             ours.callback(os.close, self._last_words)
 
-            doors = (doorbell.fileno(), side_door.fileno())
+            doors = (doorbell.fileno(), fork_socket.fileno())
             fds = (*doors, lifeline, self._last_words, interpreter.sources)
             script = str(Path(paths["pb_stub"]).with_name("boot.py"))
             self._child = subprocess.Popen(

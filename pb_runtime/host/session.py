@@ -28,14 +28,14 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, Protocol
 
+from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
 from pb_runtime.errors import InferenceError, restate
-from pb_runtime.host import tensors
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.bls import BlsCalls
-from pb_runtime.host.courier import Courier, Send
-from pb_runtime.host.request import Request
+from pb_runtime.host.messenger import Messenger, Send
+from pb_runtime.request import Request
 from pb_runtime.wire import buffers, codec, doorbell
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import Doorbell, WireError
@@ -70,7 +70,7 @@ class Session:
         self.running: dict[int, Batch] = {}  # by the token of the first request
         self.open: dict[int, tuple[Request, Batch]] = {}
         self._main = main or self
-        self.courier = Courier(arena, send)
+        self.messenger = Messenger(arena, send)
         self._calls: dict[int, Future[Any]] = {}
         self._last_token = 0
 
@@ -84,10 +84,10 @@ class Session:
             if not request.started_ns or request.token not in self.open:  # unless rescheduled
                 request.token = self._last_token = self._last_token + 1
             request.offset = size
-            records.append(record := codec.encode_request(request, self.courier.lend))
+            records.append(record := codec.encode_request(request, self.messenger.lend))
             size += len(record)
         now = monotonic_ns()
-        block = self.courier.send_batch(b"".join(records))
+        block = self.messenger.send_batch(b"".join(records))
 
         # The rest is done while the stub works. Its answer has to wait for the lock.
         batch = self.running[requests[0].token] = Batch(self, requests, block)
@@ -104,29 +104,29 @@ class Session:
     def call(self, method: str, arguments: dict[str, Any]) -> Future[Any]:
         """The future's result is the stub's answer or an InferenceError."""
         token = self._last_token = self._last_token + 1
-        self.courier.send(doorbell.CALL, token, doorbell.pack_call(method, arguments))
+        self.messenger.send(doorbell.CALL, token, doorbell.pack_call(method, arguments))
         future = self._calls[token] = Future()
         return future
 
     def send_response(self, response: Response) -> bool:
-        message = codec.encode_response(response, self.courier.lend)
-        return self.courier.answer(doorbell.RESPONSES, response.token, message)
+        message = codec.encode_response(response, self.messenger.lend)
+        return self.messenger.answer(doorbell.RESPONSES, response.token, message)
 
     def _reply(self, token: int, result: Any) -> None:
         if token:
-            self.courier.answer(doorbell.REPLY, token, doorbell.pack_reply(result))
+            self.messenger.answer(doorbell.REPLY, token, doorbell.pack_reply(result))
 
     # Receiving.
 
     def receive(self, datagram: bytes) -> bool:
         """Handle one doorbell, and say whether the stub may have sent more without waiting."""
         kind, size, handle, token, value = Doorbell.unpack_from(datagram)
-        courier = self.courier
-        message = courier.read(handle, size) if handle else b""
+        messenger = self.messenger
+        message = messenger.read(handle, size) if handle else b""
         if kind == doorbell.DONE or kind == doorbell.RESPONSES:
-            responses = codec.decode_responses(message, courier.ledger.resolve)
+            responses = codec.decode_responses(message, messenger.ledger.resolve)
             if len(datagram) > _DOORBELL_SIZE:
-                courier.apply_releases(datagram)
+                messenger.apply_releases(datagram)
             for response in responses:
                 entry = self.open.get(response.token)
                 if entry is None:
@@ -145,11 +145,11 @@ class Session:
             batch.compute_ns = value
             self.owner.batch_done(batch)
         elif kind == doorbell.INFER:
-            (request,) = codec.decode_requests(message, courier.ledger.resolve, Request)
-            courier.apply_releases(datagram)
+            (request,) = codec.decode_requests(message, messenger.ledger.resolve, Request)
+            messenger.apply_releases(datagram)
             self.bls.start(request, self._parent_of(request))
         else:
-            courier.apply_releases(datagram)
+            messenger.apply_releases(datagram)
             self._control(kind, token, value, message)
         return False
 
@@ -174,7 +174,7 @@ class Session:
             result = doorbell.unpack_reply(message)
             self._calls.pop(token).set_result(result)
         elif kind == doorbell.SYNC:
-            self.courier.ring(doorbell.WAKE)
+            self.messenger.ring(doorbell.WAKE)
         elif kind == doorbell.CONSUMED:
             self.bls.consumed(token, value)
         elif kind == doorbell.CANCEL:
@@ -193,7 +193,7 @@ class Session:
                 builder.add(tensors.allocate(self.arena, size, memory))
         except InferenceError as error:
             builder.fail(restate(error))
-        self.courier.answer(doorbell.BUFFERS, token, builder.complete(self.courier.lent.append))
+        self.messenger.answer(doorbell.BUFFERS, token, builder.complete(self.messenger.lent.append))
 
     def _dropped(self, token: int) -> None:
         if token not in self.open:
@@ -212,11 +212,11 @@ class Session:
 
     def lent(self) -> list[Block]:
         """Every block that the stub may still read or write."""
-        return [*self.courier.ledger.blocks(), *(batch.block for _, batch in self.open.values())]
+        return [*self.messenger.ledger.blocks(), *(batch.block for _, batch in self.open.values())]
 
     def end(self, error: InferenceError) -> list[Request]:
         """The stub has exited: fail what it had received, and return what it had not."""
-        self.courier.close()
+        self.messenger.close()
         self.bls.abandon()
         open_requests, self.open = self.open, {}
         self.running.clear()

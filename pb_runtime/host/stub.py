@@ -23,9 +23,9 @@ from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError, StubCrashed, restate
 from pb_runtime.host.channel import Channel
 from pb_runtime.host.process import Interpreter
-from pb_runtime.host.reactor import Reactor
-from pb_runtime.host.request import Request
 from pb_runtime.host.session import Owner, Session
+from pb_runtime.loop.reactor import Reactor
+from pb_runtime.request import Request
 from pb_runtime.wire.structs import REASON
 
 log = logging.getLogger("pb_runtime")
@@ -85,9 +85,9 @@ class Stub:
             self._channel = Channel(reactor, process.doorbell, self)
             undo.callback(self._channel.close)
             self.session = Session(arena, self._channel.send, self._owner)
-            self._channel.listen(self.session.courier.mailbox, self.session.receive, process.kill)
-            process.side_door.setblocking(False)
-            reactor.watch_in_background(process.side_door.fileno(), self._admit_fork)
+            self._channel.listen(self.session.messenger.mailbox, self.session.receive, process.kill)
+            process.fork_socket.setblocking(False)
+            reactor.watch_in_background(process.fork_socket.fileno(), self._admit_fork)
             reactor.watch_in_background(process.exit_fd, self._exited)
             undo.pop_all()
 
@@ -170,13 +170,13 @@ class Stub:
         self._reactor.repair(self._owner.model_name)
 
     def _admit_fork(self) -> None:
-        door = self._process.side_door
+        forks = self._process.fork_socket
         try:
-            knock, fds, _, _ = socket.recv_fds(door, 1, 1)
+            greeting, fds, _, _ = socket.recv_fds(forks, 1, 1)
         except BlockingIOError:
             return
-        if not knock:
-            self._reactor.unwatch(door.fileno())
+        if not greeting:
+            self._reactor.unwatch(forks.fileno())
         for fd in fds:
             os.set_inheritable(fd, False)
             try:
@@ -186,7 +186,7 @@ class Stub:
             with suppress(InferenceError, OSError):
                 session = Session(self.session.arena, channel.send, self._owner, self.session)
                 on_end = partial(self._end_fork, session)
-                channel.listen(session.courier.mailbox, session.receive, on_end)
+                channel.listen(session.messenger.mailbox, session.receive, on_end)
                 self._forks[session] = channel
                 return
             channel.close()
@@ -205,7 +205,7 @@ class Stub:
         error = self._error = self._verdict or self._describe(how, process.last_words())
         error.model = self._owner.model_name
         self._channel.close()
-        self._reactor.unwatch(process.side_door.fileno())
+        self._reactor.unwatch(process.fork_socket.fileno())
         self._reactor.unwatch(process.exit_fd)
         process.close_descriptors()
         self._on_exit(error, self._end_sessions)

@@ -22,17 +22,19 @@ class StubThread:
 
         self.pid = os.getpid()
         self._how = ""
-        self._bequest: list[object] = []
+        self._lent_blocks: list[object] = []
         with ExitStack() as ours, ExitStack() as theirs:
             self.doorbell, doorbell = socket_pair(ours, theirs)
-            self.side_door, side_door = socket_pair(ours, theirs)
-            exit_bell, self._exit_rope = socket.socketpair()
-            ours.enter_context(exit_bell)
-            ours.enter_context(self._exit_rope)
-            self.exit_fd = exit_bell.fileno()
+            self.fork_socket, fork_socket = socket_pair(ours, theirs)
+            exit_reader, self._exit_writer = socket.socketpair()
+            ours.enter_context(exit_reader)
+            ours.enter_context(self._exit_writer)
+            self.exit_fd = exit_reader.fileno()
 
             theirs.callback(os.close, sources := os.dup(sources))
-            run = partial(in_process.run, doorbell, side_door, sources, self._bequest, self._exit)
+            run = partial(
+                in_process.run, doorbell, fork_socket, sources, self._lent_blocks, self._exit
+            )
             self._thread = threading.Thread(target=run, name="pb-model", daemon=True)
             self._thread.start()
             theirs.pop_all()
@@ -59,7 +61,7 @@ class StubThread:
         return self._how
 
     def keep(self, lent: Iterable[object]) -> None:
-        self._bequest += lent
+        self._lent_blocks += lent
 
     def last_words(self) -> str:
         return ""
@@ -73,4 +75,4 @@ class StubThread:
     def _end(self, how: str) -> None:
         self._how = self._how or how
         with suppress(OSError):
-            self._exit_rope.send(b"\0", socket.MSG_NOSIGNAL)
+            self._exit_writer.send(b"\0", socket.MSG_NOSIGNAL)

@@ -13,8 +13,8 @@ from time import monotonic
 from pb_runtime.errors import DeadlineExceeded, StubCrashed
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
-from pb_runtime.host.reactor import Reactor
 from pb_runtime.host.stub import Stub
+from pb_runtime.loop.reactor import Reactor
 
 # Between two readings of a stub's memory. A reading costs about as much as a small request.
 _WEIGHING_SECONDS = 0.002

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pb_runtime import repository
-from pb_runtime.models.options import Options
+from pb_runtime.options import Options
 from pb_runtime.repository import ModelSource
 from pb_runtime.runtime import Runtime
 

@@ -1,1 +1,1 @@
-"""The models that a runtime serves: loading them, finding them, and checking their requests."""
+"""A loaded model, on the way of its requests: router, contract, statistics and instances."""

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host.request import Request
 from pb_runtime.repository import Config
+from pb_runtime.request import Request
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.codec import Response
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 log = logging.getLogger("pb_runtime")
 
@@ -92,7 +92,7 @@ class Contract:
                 outputs[index].shape = shape
             outputs[:] = [outputs[index] for index, _ in kept]
 
-    def adapt(self, tensors: list[Tensor], declared: dict[str, Declared]) -> None:
+    def adapt(self, tensors: list[WireTensor], declared: dict[str, Declared]) -> None:
         """Add or drop a batch dimension of 1 where only one side of a connection batches."""
         for tensor in tensors:
             entry = declared.get(tensor.name)

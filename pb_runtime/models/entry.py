@@ -6,8 +6,8 @@ import threading
 from collections.abc import Collection
 
 from pb_runtime.errors import InferenceError
-from pb_runtime.host.request import Request
 from pb_runtime.models.model import Model
+from pb_runtime.request import Request
 
 
 class Entry:

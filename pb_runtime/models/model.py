@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import monotonic_ns
@@ -10,16 +11,15 @@ from time import monotonic_ns
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.host.instance import Instance, State
-from pb_runtime.host.request import Request, Sink
-from pb_runtime.host.tensors import move_to_cpu
 from pb_runtime.models.contract import Contract
-from pb_runtime.models.loaded_files import LoadedFiles
-from pb_runtime.models.options import flag_option
 from pb_runtime.models.statistics import Statistics
+from pb_runtime.options import flag_option
 from pb_runtime.repository import Config
+from pb_runtime.request import Request, Sink
 from pb_runtime.scheduling.base import Scheduler
+from pb_runtime.tensors import move_to_cpu
 from pb_runtime.wire.codec import Response
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 
 class Model:
@@ -39,7 +39,7 @@ class Model:
         self.statistics = Statistics()
         self.callees: set[str] = set()  # the models that it has called
         self.closed = False
-        self.files: LoadedFiles | None = None  # an ensemble has none
+        self.cleanup = ExitStack()  # what to let go of once its stubs are gone
         # Where its inputs are moved to, if they can be on a GPU and it does not take them there.
         self.cpu_inputs: Arena | None = None
 
@@ -78,7 +78,7 @@ class Model:
             self.statistics.record_outcome(request, error, request.received_ns)
             raise
 
-    def adapt(self, tensors: list[Tensor]) -> None:
+    def adapt(self, tensors: list[WireTensor]) -> None:
         self.contract.adapt(tensors, self.contract.inputs)
 
     def requires(self, names: Collection[str]) -> bool:

@@ -7,7 +7,7 @@ from concurrent.futures import TimeoutError as FutureTimeout
 
 from pb_runtime.errors import InferenceError
 from pb_runtime.host.instance import Instance, State
-from pb_runtime.host.reactor import Reactor
+from pb_runtime.loop.reactor import Reactor
 from pb_runtime.models.model import Model
 from pb_runtime.models.router import Router
 from pb_runtime.scheduling.ensemble_plan import steps_of

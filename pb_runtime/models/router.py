@@ -7,9 +7,9 @@ A BLS call to a model that is loading for the first time waits for it.
 from __future__ import annotations
 
 from pb_runtime.errors import Code, InferenceError, restate
-from pb_runtime.host.request import Request
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.model import Model
+from pb_runtime.request import Request
 from pb_runtime.scheduling.deadlock import find_deadlock
 from pb_runtime.wire.structs import SEQUENCE_START
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
 from pb_runtime.host.batch import Batch
-from pb_runtime.host.request import Request
+from pb_runtime.request import Request
 
 
 @dataclass(slots=True)

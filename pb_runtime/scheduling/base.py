@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.host.instance import Instance, State
-from pb_runtime.host.request import Request
-from pb_runtime.host.timers import Timer, Timers
+from pb_runtime.loop.timers import Timer, Timers
+from pb_runtime.request import Request
 
 
 class Scheduler(ABC):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pb_runtime.host.request import Request
 from pb_runtime.repository import Config
+from pb_runtime.request import Request
 
 
 class BatchRule:

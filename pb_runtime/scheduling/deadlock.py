@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from pb_runtime.host.request import Request
+from pb_runtime.request import Request
 
 
 def find_deadlock(start: Request) -> list[str] | None:

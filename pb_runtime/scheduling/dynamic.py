@@ -7,9 +7,9 @@ from time import monotonic_ns
 from pb_runtime.errors import InferenceError, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance
-from pb_runtime.host.request import Request
-from pb_runtime.host.timers import Timers
+from pb_runtime.loop.timers import Timers
 from pb_runtime.repository import Config
+from pb_runtime.request import Request
 from pb_runtime.scheduling.base import InstanceScheduler
 from pb_runtime.scheduling.batching import BatchRule
 from pb_runtime.scheduling.ordering import Ordering

@@ -14,13 +14,13 @@ from time import monotonic_ns
 from typing import Protocol
 
 from pb_runtime.errors import Code, InferenceError, restate
-from pb_runtime.host.request import Request, StepTimes
 from pb_runtime.repository import Config
+from pb_runtime.request import Request, StepTimes
 from pb_runtime.scheduling.base import Scheduler
 from pb_runtime.scheduling.ensemble_inbox import Inbox, Inputs, Origin, Value
-from pb_runtime.scheduling.ensemble_plan import Plan, PlannedStep, make_plan, steps_of
+from pb_runtime.scheduling.ensemble_plan import EnsemblePlan, PlannedStep, make_plan, steps_of
 from pb_runtime.wire.codec import Response
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 # A step is held back while this many of its results wait for a reader that is busy.
 _MOST_BACKLOG = 8
@@ -31,21 +31,21 @@ class Member(Protocol):
 
     decoupled: bool
 
-    def adapt(self, tensors: list[Tensor]) -> None:
+    def adapt(self, tensors: list[WireTensor]) -> None:
         """Add or drop a batch dimension of 1 where only one side of a connection batches."""
 
     def requires(self, names: Collection[str]) -> bool:
         """Whether its config declares any of these inputs, and not as optional."""
 
 
-class Router(Protocol):
+class StepRouter(Protocol):
     def find(self, name: str, version: int) -> Member: ...
 
     def submit(self, request: Request) -> None: ...
 
 
 class Ensemble(Scheduler):
-    def __init__(self, config: Config, router: Router) -> None:
+    def __init__(self, config: Config, router: StepRouter) -> None:
         self.name: str = config["name"]
         self.router = router
         self.runs: set[Run] = set()
@@ -80,7 +80,7 @@ class Ensemble(Scheduler):
 class Run:
     """One request's way through an ensemble."""
 
-    def __init__(self, ensemble: Ensemble, plan: Plan, request: Request) -> None:
+    def __init__(self, ensemble: Ensemble, plan: EnsemblePlan, request: Request) -> None:
         self._ensemble = ensemble
         self._plan = plan
         self._request = request
@@ -115,7 +115,7 @@ class Run:
     def obstacles(self, request: Request) -> list[Collection[Request]]:
         return [list(self._children.values())]
 
-    def _distribute(self, tensors: list[Tensor], names: dict[str, str], origin: Origin) -> None:
+    def _distribute(self, tensors: list[WireTensor], names: dict[str, str], origin: Origin) -> None:
         """Take `tensors` away from their owner, and give each to its readers."""
         by_name = {tensor.name: tensor for tensor in tensors}
         tensors.clear()

@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pb_runtime.scheduling.ensemble_plan import PlannedStep
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 
 @dataclass(slots=True)
@@ -26,7 +26,7 @@ class Origin:
 
 @dataclass(slots=True)
 class Value:
-    tensor: Tensor | None
+    tensor: WireTensor | None
     origin: Origin
     is_new: bool = True  # no run has taken it yet
 
@@ -35,7 +35,7 @@ class Value:
 class Inputs:
     """What one run of a step gets."""
 
-    tensors: list[Tensor]
+    tensors: list[WireTensor]
     origin: Origin
     omitted: set[str]  # the streamed inputs that their responses left out
     has_news: bool  # some streamed tensor is here for the first time

@@ -31,7 +31,7 @@ class PlannedStep(Step):
 
 
 @dataclass(frozen=True)
-class Plan:
+class EnsemblePlan:
     steps: list[PlannedStep]  # each after those that it reads from, and so the exit last
     readers: dict[str, list[tuple[int, str]]]  # tensor -> each step, and its name for it
     inputs: dict[str, str]  # the ensemble's own, as a step's `outputs`
@@ -44,7 +44,7 @@ def steps_of(config: Config) -> list[Step]:
     ]
 
 
-def make_plan(steps: list[Step], decoupled: Sequence[bool], outputs: Sequence[str]) -> Plan:
+def make_plan(steps: list[Step], decoupled: Sequence[bool], outputs: Sequence[str]) -> EnsemblePlan:
     exit_step = Step("", -1, {name: name for name in outputs}, {})
     producers = {name: n for n, step in enumerate(steps) for name in step.outputs.values()}
     steps, decoupled = [*steps, exit_step], [*decoupled, False]
@@ -70,7 +70,7 @@ def make_plan(steps: list[Step], decoupled: Sequence[bool], outputs: Sequence[st
                 rank=(len(of_outputs), index),
             )
         )
-    return Plan(planned, readers, {name: name for name in readers if name not in producers})
+    return EnsemblePlan(planned, readers, {name: name for name in readers if name not in producers})
 
 
 def _in_order(steps: list[Step], producers: dict[str, int]) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from functools import partial
 
-from pb_runtime.host.request import Request, Sink
+from pb_runtime.request import Request, Sink
 from pb_runtime.wire.codec import Response
 
 

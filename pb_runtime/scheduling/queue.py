@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
-from pb_runtime.host.request import Request
-from pb_runtime.host.timers import Timer, Timers
+from pb_runtime.loop.timers import Timer, Timers
 from pb_runtime.repository import Config
+from pb_runtime.request import Request
 
 # A line is known by its priority level, and by whether its requests were put back for timing out.
 _Key = tuple[int, bool]

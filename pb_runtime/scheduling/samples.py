@@ -6,17 +6,19 @@ import logging
 import math
 from pathlib import Path
 
+from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host import tensors
 from pb_runtime.repository import lfs
 from pb_runtime.wire import dtypes, strings
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 log = logging.getLogger("pb_runtime")
 
 
-def read_sample(arena: Arena, path: Path, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
+def read_sample(
+    arena: Arena, path: Path, name: str, dtype: str, shape: tuple[int, ...]
+) -> WireTensor:
     """As in Triton, a numeric file may be longer than its tensor."""
     count = math.prod(shape)
     is_pointer = False

@@ -19,9 +19,9 @@ from time import monotonic_ns
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
-from pb_runtime.host.request import Request, Sink
-from pb_runtime.host.timers import Timers
+from pb_runtime.loop.timers import Timers
 from pb_runtime.repository import Config
+from pb_runtime.request import Request, Sink
 from pb_runtime.scheduling.base import InstanceScheduler
 from pb_runtime.scheduling.ordering import Ordering
 from pb_runtime.scheduling.queue import queue_full

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host import tensors
-from pb_runtime.host.request import Request
 from pb_runtime.repository import Config
+from pb_runtime.request import Request
 from pb_runtime.scheduling.samples import read_sample
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
-from pb_runtime.wire.tensor import Tensor, prepare
+from pb_runtime.wire.tensor import WireTensor, prepare
 
 _FLAG_TYPES = {"int32_false_true": np.int32, "fp32_false_true": np.float32, "bool_false_true": bool}
 _CORRID = "CONTROL_SEQUENCE_CORRID"
@@ -23,7 +23,7 @@ _CORRID = "CONTROL_SEQUENCE_CORRID"
 class Controls:
     def __init__(self, config: Config) -> None:
         self._shape = (1, 1) if config["max_batch_size"] else (1,)
-        self._flags: dict[str, list[Tensor]] = {}  # by kind: the tensors for false and for true
+        self._flags: dict[str, list[WireTensor]] = {}  # by kind: the tensors for false and for true
         self._id: tuple[str, str] | None = None  # the name and type of the CORRID input
         for entry in config["sequence_batching"]["control_input"]:
             for control in entry["control"]:
@@ -52,7 +52,7 @@ class Controls:
                 Code.INVALID_ARG,
             )
 
-    def inputs(self, request: Request, ready: bool) -> list[Tensor]:
+    def inputs(self, request: Request, ready: bool) -> list[WireTensor]:
         values = {
             "CONTROL_SEQUENCE_START": bool(request.flags & SEQUENCE_START),
             "CONTROL_SEQUENCE_END": bool(request.flags & SEQUENCE_END),
@@ -75,7 +75,7 @@ class States:
         batch = (1,) if config["max_batch_size"] else ()
         self.input_of = {state["output_name"]: state["input_name"] for state in declared}
         self._published = {output["name"] for output in config["output"]}
-        self.initial: dict[str, Tensor] = {}
+        self.initial: dict[str, WireTensor] = {}
         for state in declared:
             name, dtype = state["input_name"], dtypes.from_config(state["data_type"])
             (initial,) = state["initial_state"] or [state]
@@ -86,7 +86,7 @@ class States:
             else:
                 self.initial[name] = tensors.zeros(arena, name, dtype, shape)
 
-    def take(self, outputs: list[Tensor], state: dict[str, Tensor]) -> list[Tensor]:
+    def take(self, outputs: list[WireTensor], state: dict[str, WireTensor]) -> list[WireTensor]:
         """Store the outputs that are state, and return those that are for the caller.
 
         If one cannot be brought from its GPU, this raises, and the state stays as it was.

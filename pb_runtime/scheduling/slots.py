@@ -7,11 +7,11 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pb_runtime.host.instance import Instance
-from pb_runtime.host.request import Request
-from pb_runtime.host.timers import Timer
+from pb_runtime.loop.timers import Timer
 from pb_runtime.repository import Config
+from pb_runtime.request import Request
 from pb_runtime.scheduling.batching import BatchRule
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 
 @dataclass(slots=True, eq=False)
@@ -20,12 +20,12 @@ class Sequence:
     waiting: deque[Request] = field(default_factory=deque)
     running: Request | None = None
     own_inputs: int = 0  # how many of the running request's inputs came from its caller
-    spare_inputs: list[Tensor] = field(default_factory=list)  # of an iterative request
+    spare_inputs: list[WireTensor] = field(default_factory=list)  # of an iterative request
     accepting: bool = True  # no END has come since the last START
     in_model: bool = False  # the model has seen a START, and no END since
     slots: Slots | None = None
     slot: int = 0
-    state: dict[str, Tensor] = field(default_factory=dict)
+    state: dict[str, WireTensor] = field(default_factory=dict)
     idle_timer: Timer | None = None
     backlog_timers: list[Timer] = field(default_factory=list)  # its requests' timeouts
 

@@ -1,6 +1,6 @@
 """The KServe v2 protocol, with Triton's extensions: one core, and thin HTTP and gRPC faces.
 
-Only `create_app` is public. A face turns a message into a `plan.Plan` and tensors,
+Only `create_app` is public. A face turns a message into a `plan.RequestPlan` and tensors,
 `inference` runs it, and `admin` answers everything that is not an inference.
 """
 

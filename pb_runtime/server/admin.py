@@ -9,11 +9,11 @@ from importlib.metadata import version as version_of
 from typing import Any
 
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.loading.status import state_of
 from pb_runtime.models.contract import Declared
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.model import Model
 from pb_runtime.models.readiness import can_serve
-from pb_runtime.models.status import state_of
 from pb_runtime.server.core import Core, in_thread
 from pb_runtime.server.cuda_region import CudaRegion
 from pb_runtime.server.plan import parse_version

@@ -10,10 +10,10 @@ from pb_runtime.models.model import Model
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.values import numbers_of
 from pb_runtime.wire import strings
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 
-def classify(model: Model, tensor: Tensor, count: int, labels: list[bytes]) -> Tensor:
+def classify(model: Model, tensor: WireTensor, count: int, labels: list[bytes]) -> WireTensor:
     if tensor.dtype in ("BYTES", "BOOL"):
         raise invalid(
             f"class result not available for output due to unsupported type '{tensor.dtype}':"
@@ -31,4 +31,4 @@ def classify(model: Model, tensor: Tensor, count: int, labels: list[bytes]) -> T
         for index in indices
     ]
     data = strings.serialize(np.array(classes, object))
-    return Tensor(tensor.name, "BYTES", (*batch, best.shape[1]), len(data), data)
+    return WireTensor(tensor.name, "BYTES", (*batch, best.shape[1]), len(data), data)

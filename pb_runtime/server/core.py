@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
 from pb_runtime.engine import Engine
+from pb_runtime.loop.threads import in_background
 from pb_runtime.models.model import Model
-from pb_runtime.models.threads import in_background
 from pb_runtime.server.regions import Regions
 from pb_runtime.server.settings import Settings
 

@@ -14,12 +14,12 @@ from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import InferenceError
 from pb_runtime.gpu import driver
 from pb_runtime.gpu.driver import IPC_HANDLE_SIZE, DeviceError, Driver
-from pb_runtime.host.tensors import from_device
 from pb_runtime.server.plan import Input
 from pb_runtime.server.refusals import invalid
+from pb_runtime.tensors import from_device
 from pb_runtime.wire import device
 from pb_runtime.wire.device_array import Span
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 
 class CudaRegion:
@@ -51,13 +51,13 @@ class CudaRegion:
     def status(self) -> dict[str, Any]:
         return {"device_id": self._device, "byte_size": self.byte_size}
 
-    def read(self, arena: Arena, spec: Input, offset: int) -> Tensor:
+    def read(self, arena: Arena, spec: Input, offset: int) -> WireTensor:
         raw = Span(self._address + offset, self._device, (spec.nbytes,), "UINT8", self)
         tensor = from_device(arena, spec.name, raw, cpu_only=spec.dtype == "BYTES")
         tensor.dtype, tensor.shape = spec.dtype, spec.shape
         return tensor
 
-    def write(self, tensor: Tensor, offset: int) -> None:
+    def write(self, tensor: WireTensor, offset: int) -> None:
         device.write(tensor, self._address + offset, self._device)
 
 

@@ -7,23 +7,23 @@ import re
 from collections.abc import Iterable
 
 from pb_runtime.errors import Code, InferenceError, restate
-from pb_runtime.host.request import Request
-from pb_runtime.host.tensors import from_bytes
+from pb_runtime.request import Request
 from pb_runtime.server.classification import classify
 from pb_runtime.server.core import Core
 from pb_runtime.server.labels import labels_of
-from pb_runtime.server.plan import Input, Plan
+from pb_runtime.server.plan import Input, RequestPlan
 from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.server.regions import Region
 from pb_runtime.server.values import check_strings
+from pb_runtime.tensors import from_bytes
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.parameters import encode_parameters
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-\S{2,}")
 
 
-def fetch(core: Core, spec: Input) -> Tensor:
+def fetch(core: Core, spec: Input) -> WireTensor:
     """The tensor of an input that the request's head holds, or that lies in a region."""
     if spec.place is not None:
         region = core.regions.find(spec.place, spec.name)
@@ -39,7 +39,9 @@ def add_trace_context(request: Request, parent: str, state: str) -> None:
         request.trace_context = encode_parameters(context)
 
 
-def forwarded(plan: Plan, pattern: re.Pattern[str], headers: Iterable[tuple[str, bytes]]) -> str:
+def forwarded(
+    plan: RequestPlan, pattern: re.Pattern[str], headers: Iterable[tuple[str, bytes]]
+) -> str:
     """The model's parameters. A header wins, since a gateway may vouch for it."""
     parameters = json.loads(plan.parameters or "{}")
     for name, value in headers:
@@ -53,7 +55,7 @@ def forwarded(plan: Plan, pattern: re.Pattern[str], headers: Iterable[tuple[str,
     return encode_parameters(parameters)
 
 
-def make_request(plan: Plan, model: str, version: int, tensors: list[Tensor]) -> Request:
+def make_request(plan: RequestPlan, model: str, version: int, tensors: list[WireTensor]) -> Request:
     for tensor in tensors:
         if tensor.dtype == "BYTES":
             check_strings(tensor)
@@ -70,7 +72,7 @@ class Inference:
 
     __slots__ = ("_core", "_model", "_regions", "call", "plan", "request")
 
-    def __init__(self, core: Core, plan: Plan, request: Request, face: str) -> None:
+    def __init__(self, core: Core, plan: RequestPlan, request: Request, face: str) -> None:
         self.plan = plan
         self.request = request
         if core.settings.no_sequences:
@@ -100,7 +102,7 @@ class Inference:
                 response.outputs, response.error = [], restate(error)
         return response
 
-    def _rework(self, tensor: Tensor) -> Tensor:
+    def _rework(self, tensor: WireTensor) -> WireTensor:
         output = self.plan.outputs[tensor.name]
         if output.classes:
             labels = labels_of(self._core, self._model, tensor.name)

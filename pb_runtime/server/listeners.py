@@ -11,7 +11,7 @@ from typing import Protocol
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
 from pb_runtime.server.http.connection import Connection
-from pb_runtime.server.http.exchange import App, Exchange, Message, Receive, Send
+from pb_runtime.server.http.exchange import App, HttpExchange, Message, Receive, Send
 from pb_runtime.server.metrics import CONTENT_TYPE, Exporter
 
 _BACKLOG = 2048
@@ -132,7 +132,7 @@ def metrics_app(core: Core, latencies: bool) -> App:
     exporter = Exporter(core, latencies)
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(core, scope, receive, send)
+        exchange = HttpExchange(core, scope, receive, send)
         if scope["path"].rstrip("/") != "/metrics":
             await exchange.fail(InferenceError("Not Found: this port has /metrics", Code.NOT_FOUND))
         elif scope["method"] != "GET":

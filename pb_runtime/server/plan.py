@@ -52,7 +52,7 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class RequestPlan:
     inputs: tuple[Input, ...]
     outputs: dict[str, Output]  # empty for all of them
     output_names: tuple[str, ...]
@@ -69,7 +69,7 @@ class Plan:
 
 def make_plan(
     inputs: Sequence[Input], outputs: Sequence[Output], parameters: Fields, request_id: str = ""
-) -> Plan:
+) -> RequestPlan:
     own = {key: value for key, value in parameters.items() if key not in _RESERVED}
     for key, value in own.items():
         if key.startswith("triton_"):
@@ -82,7 +82,7 @@ def make_plan(
                 f" 'double' or 'string', not {shown(value)}"
             )
     sequence = parameters.get("sequence_id")
-    return Plan(
+    return RequestPlan(
         tuple(inputs),
         {output.name: output for output in outputs},
         tuple(output.name for output in outputs),

@@ -22,8 +22,8 @@ import uvloop
 
 from pb_runtime.engine import Engine
 from pb_runtime.errors import InferenceError
-from pb_runtime.models.options import Options
-from pb_runtime.models.poller import Poller
+from pb_runtime.loading.poller import Poller
+from pb_runtime.options import Options
 from pb_runtime.server.core import Core, in_thread, outcome
 from pb_runtime.server.heap import keep_while_busy, trim_when_idle
 from pb_runtime.server.http.app import HttpApp

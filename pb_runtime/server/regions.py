@@ -15,7 +15,7 @@ from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.plan import Input, Place
 from pb_runtime.server.refusals import invalid
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 _MOST_LISTED = 20
 
@@ -29,10 +29,10 @@ class Region(Protocol):
     def status(self) -> dict[str, Any]:
         """Its fields in a status response, apart from the name."""
 
-    def read(self, arena: Arena, spec: Input, offset: int) -> Tensor:
+    def read(self, arena: Arena, spec: Input, offset: int) -> WireTensor:
         """A tensor of its own, which the client can no longer change."""
 
-    def write(self, tensor: Tensor, offset: int) -> None: ...
+    def write(self, tensor: WireTensor, offset: int) -> None: ...
 
 
 class Regions:

@@ -23,7 +23,7 @@ from pb_runtime.errors import InferenceError
 from pb_runtime.server.plan import Input
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.tensors import blank
-from pb_runtime.wire.tensor import INLINE_LIMIT, Tensor
+from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 
 # Each mapping costs a second descriptor, which the limit on regions does not count.
 _MOST_MAPPED = 64
@@ -56,19 +56,19 @@ class SystemRegion:
     def status(self) -> dict[str, Any]:
         return {"key": self._key, "offset": self._offset, "byte_size": self.byte_size}
 
-    def read(self, arena: Arena, spec: Input, offset: int) -> Tensor:
+    def read(self, arena: Arena, spec: Input, offset: int) -> WireTensor:
         start, nbytes = self._check(offset, spec.nbytes), spec.nbytes
         if nbytes <= INLINE_LIMIT:
             data = os.pread(self._fd, nbytes, start)
             if len(data) < nbytes:
                 raise self._shrunk()
-            return Tensor(spec.name, spec.dtype, spec.shape, nbytes, data)
+            return WireTensor(spec.name, spec.dtype, spec.shape, nbytes, data)
         tensor, room = blank(arena, spec)
         if not _read_all(self._fd, room, start):
             raise self._shrunk()
         return tensor
 
-    def write(self, tensor: Tensor, offset: int) -> None:
+    def write(self, tensor: WireTensor, offset: int) -> None:
         start, data = self._check(offset, tensor.nbytes), memoryview(tensor.buffer())
         if len(data) >= WORTH_A_THREAD and self._write_on_two_cores(tensor, start):
             return
@@ -80,7 +80,7 @@ class SystemRegion:
             message = f"cannot write to shared memory region '{self._name}': {error.strerror}"
             raise invalid(message) from None
 
-    def _write_on_two_cores(self, tensor: Tensor, start: int) -> bool:
+    def _write_on_two_cores(self, tensor: WireTensor, start: int) -> bool:
         """Writes to one file take turns, so this reads the arena's file into a mapping instead.
 
         If that fails, a plain write finds out why.

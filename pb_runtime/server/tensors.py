@@ -6,18 +6,18 @@ import numpy as np
 
 from pb_runtime.arena.arena import Arena
 from pb_runtime.server.plan import Input
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 _BYTE = np.dtype(np.uint8)
 
 
-def blank(arena: Arena, spec: Input) -> tuple[Tensor, memoryview]:
+def blank(arena: Arena, spec: Input) -> tuple[WireTensor, memoryview]:
     """A tensor with a block of its own, and the bytes that the caller must fill, all of them."""
-    tensor = Tensor(spec.name, spec.dtype, spec.shape, spec.nbytes, arena.allocate(spec.nbytes))
+    tensor = WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, arena.allocate(spec.nbytes))
     return tensor, memoryview(tensor.buffer())
 
 
-def held(tensor: Tensor) -> bytes | memoryview:
+def held(tensor: WireTensor) -> bytes | memoryview:
     """A tensor's bytes, which stay valid for as long as a transport keeps them."""
     if isinstance(tensor.data, bytes):
         return tensor.data

@@ -16,7 +16,7 @@ from pb_runtime.server.nesting import contradicts
 from pb_runtime.server.plan import Input, Shape
 from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.wire import strings
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 _LENGTH = struct.Struct("<I")
 _FORMATS = {
@@ -81,7 +81,7 @@ def _pack(dtype: str, values: list[Any]) -> bytes:
     return struct.pack(f"<{len(values)}{_FORMATS[dtype]}", *values)
 
 
-def check_strings(tensor: Tensor) -> None:
+def check_strings(tensor: WireTensor) -> None:
     """Refuse a BYTES tensor that is not exactly as many whole elements as its shape says."""
     data, size, wanted = tensor.buffer(), tensor.nbytes, math.prod(tensor.shape)
     unpack = _LENGTH.unpack_from
@@ -102,7 +102,7 @@ def check_strings(tensor: Tensor) -> None:
     )
 
 
-def numbers_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+def numbers_of(tensor: WireTensor) -> np.ndarray[Any, Any]:
     """A flat array of a numeric tensor, with 16-bit floats widened."""
     if tensor.dtype == "BF16":
         bits = np.frombuffer(tensor.buffer(), np.uint16).astype(np.uint32)

@@ -17,15 +17,15 @@ from pb_runtime.wire.record import Tail, read_correlation_id, read_error, read_s
 from pb_runtime.wire.structs import MEMORY_ANY, InferRequestShm, ResponseShm, WireError
 from pb_runtime.wire.tables import (
     Description,
-    Entry,
     Lend,
     Resolve,
+    TensorEntry,
     build_table,
     describe,
     read_table,
     read_tensor,
 )
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 _REQUEST_SIZE = InferRequestShm.size
 _RESPONSE_SIZE = ResponseShm.size
@@ -40,7 +40,7 @@ _TOKEN = ResponseShm.split("layout_size")[0]
 @dataclass(slots=True, eq=False)
 class RequestData:
     model_name: str
-    inputs: list[Tensor]
+    inputs: list[WireTensor]
     outputs: tuple[str, ...] = ()
     token: int = 0
     parent_token: int = 0
@@ -60,7 +60,7 @@ class RequestData:
 
 @dataclass(slots=True, eq=False)
 class Response:
-    outputs: list[Tensor]
+    outputs: list[WireTensor]
     last: bool = True
     error: InferenceError | None = None
     empty: bool = False  # carries `last` and nothing else
@@ -71,7 +71,7 @@ class Response:
 @dataclass(slots=True)
 class RequestHead:
     size: int
-    inputs: tuple[Entry, ...]
+    inputs: tuple[TensorEntry, ...]
     is_decoupled: bool
     strings: tuple[int, ...]  # the handles of request id to trace context, unless all are absent
     model_name: str
@@ -230,7 +230,9 @@ def decode_responses(message: bytes, resolve: Resolve) -> list[Response]:
 
 
 @layout_cache
-def _read_response_head(head: bytes) -> tuple[int, tuple[Entry, ...], bool, bool, int | None, int]:
+def _read_response_head(
+    head: bytes,
+) -> tuple[int, tuple[TensorEntry, ...], bool, bool, int | None, int]:
     size, count, has_error, last, empty, error, parameters = read_struct(_RESPONSE_HEAD, head, 0)
     record = _checked(bytes(_RESPONSE_HEAD_AT) + head, size)
     entries, _ = read_table(record, _RESPONSE_SIZE, size, count, 0)

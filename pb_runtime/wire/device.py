@@ -11,7 +11,7 @@ from pb_runtime.gpu import driver
 from pb_runtime.wire.device_array import Span, private
 from pb_runtime.wire.structs import MEMORY_GPU
 from pb_runtime.wire.tables import Memory
-from pb_runtime.wire.tensor import MAX_RANK, Tensor
+from pb_runtime.wire.tensor import MAX_RANK, WireTensor
 
 
 def address_of(block: Block) -> int:
@@ -22,14 +22,16 @@ def address_of(block: Block) -> int:
     return np.frombuffer(segment.memory, np.uint8).ctypes.data + block.offset
 
 
-def span_of(tensor: Tensor) -> Span:
+def span_of(tensor: WireTensor) -> Span:
     """A device tensor's bytes, as the source of a copy. A staged slab's are the CPU's."""
     slab, block = tensor.slab(), tensor.data
     assert slab is not None and isinstance(block, Block)
     return Span(address_of(block) + tensor.start, slab.device, tensor.shape, tensor.dtype, block)
 
 
-def view(tensor: Tensor, copy: bool = False, writable: bool = True, enlist: bool = False) -> Span:
+def view(
+    tensor: WireTensor, copy: bool = False, writable: bool = True, enlist: bool = False
+) -> Span:
     """A device tensor's values on its GPU. With `enlist`, `in_place` recognises them."""
     span, slab, block = span_of(tensor), tensor.slab(), tensor.data
     assert slab is not None and isinstance(block, Block)
@@ -41,7 +43,7 @@ def view(tensor: Tensor, copy: bool = False, writable: bool = True, enlist: bool
     return Span(span.address, span.device, span.shape, span.dtype, lease)
 
 
-def empty(tensor: Tensor) -> Span:
+def empty(tensor: WireTensor) -> Span:
     """Memory for `runtime.empty`, given a tensor with a new block."""
     slab = tensor.slab()
     assert slab is not None
@@ -50,7 +52,7 @@ def empty(tensor: Tensor) -> Span:
     return view(tensor, enlist=True)
 
 
-def write(tensor: Tensor, target: int, device: int) -> None:
+def write(tensor: WireTensor, target: int, device: int) -> None:
     """Copy a tensor, wherever it lies, to an address on a GPU."""
     if not tensor.nbytes:
         return
@@ -60,15 +62,15 @@ def write(tensor: Tensor, target: int, device: int) -> None:
     driver.current().synchronize(device)
 
 
-def prepare(name: str, span: Span) -> Tensor:
+def prepare(name: str, span: Span) -> WireTensor:
     """Describe `span` as a tensor that has no data yet."""
     if len(span.shape) > MAX_RANK:
         message = f"tensor '{name}' has {len(span.shape)} dimensions; the most is {MAX_RANK}"
         raise InferenceError(message, Code.INVALID_ARG)
-    return Tensor(name, span.dtype, span.shape, span.nbytes, b"")
+    return WireTensor(name, span.dtype, span.shape, span.nbytes, b"")
 
 
-def in_place(name: str, span: Span) -> tuple[Tensor, DeviceLease] | None:
+def in_place(name: str, span: Span) -> tuple[WireTensor, DeviceLease] | None:
     """The tensor of an array that already lies in a slab, and the lease that it lies in."""
     lease = None if span.strides else find_lease(span.address, span.nbytes)
     if lease is None:

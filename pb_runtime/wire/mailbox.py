@@ -24,8 +24,8 @@ from pb_runtime.wire.doorbell import NUDGE, SEGMENT, UNORDERED
 
 # A stub's segment: a slot for each direction, two trays for the host's messages, the outbox.
 SLOT_SIZE = 192
-BATCH_TRAY_AT = 2 * SLOT_SIZE
-ANSWER_TRAY_AT = 16 * 1024
+BATCH_BLOCK_AT = 2 * SLOT_SIZE
+ANSWER_BLOCK_AT = 16 * 1024
 OUTBOX_AT = 20 * 1024
 
 # A slot's 64-bit words. The sender writes its first two cache lines, and the receiver the third.

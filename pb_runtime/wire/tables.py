@@ -21,10 +21,10 @@ from pb_runtime.wire import dtypes
 from pb_runtime.wire.cache import layout_cache
 from pb_runtime.wire.record import Tail, read_string, read_struct
 from pb_runtime.wire.structs import MEMORY_CPU, MEMORY_GPU, TensorShm, WireError
-from pb_runtime.wire.tensor import MAX_RANK, Tensor
+from pb_runtime.wire.tensor import MAX_RANK, WireTensor
 
 # Records that a block's handle is about to be sent; returns its TensorShm's `is_shared`.
-Lend = Callable[[Tensor], int]
+Lend = Callable[[WireTensor], int]
 # The block that a received handle names, which must reach at least to the given size.
 Resolve = Callable[[int, int], Block]
 
@@ -36,7 +36,7 @@ _HANDLE = struct.Struct("<Q")
 
 
 @dataclass(slots=True)
-class Entry:
+class TensorEntry:
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -57,7 +57,7 @@ def memory_of(block: Block) -> Memory:
     return (MEMORY_GPU, segment.pci_address) if type(segment) is Slab else ON_CPU
 
 
-def describe(tensors: list[Tensor], lend: Lend) -> tuple[Description, bytes]:
+def describe(tensors: list[WireTensor], lend: Lend) -> tuple[Description, bytes]:
     """What a table is built from, and the data of the tensors that travel inside the record."""
     entries: list[tuple[Any, ...]] = []
     inline = []
@@ -100,7 +100,7 @@ def build_table(
 
 def read_table(
     record: bytes, base: int, size: int, count: int, name_count: int
-) -> tuple[tuple[Entry, ...], tuple[str, ...]]:
+) -> tuple[tuple[TensorEntry, ...], tuple[str, ...]]:
     """Check and parse the start of a record of `size` bytes, whose struct has `base`."""
     names_at = base + count * TensorShm.size
     end = names_at + name_count * _HANDLE.size
@@ -124,7 +124,7 @@ def read_table(
         name = read_string(record, name)
         plain = None if data or dtype in ("BYTES", "BF16") else dtypes.to_numpy(dtype)
         span = slice(start, start + nbytes)
-        tensors.append(Entry(name, dtype, shape, nbytes, span, data, shared, plain, memory))
+        tensors.append(TensorEntry(name, dtype, shape, nbytes, span, data, shared, plain, memory))
     names = tuple(read_string(record, at) for (at,) in _HANDLE.iter_unpack(record[names_at:end]))
     return tuple(tensors), names
 
@@ -137,13 +137,13 @@ def holds(nbytes: int, dtype: str, shape: tuple[int, ...]) -> bool:
     return nbytes >= 4 * count if dtype == "BYTES" else nbytes == count * dtypes.ITEM_SIZE[dtype]
 
 
-def read_tensor(record: bytes, entry: Entry, resolve: Resolve) -> Tensor:
+def read_tensor(record: bytes, entry: TensorEntry, resolve: Resolve) -> WireTensor:
     span = entry.span
     if not entry.handle:
-        return Tensor(entry.name, entry.dtype, entry.shape, entry.nbytes, record[span])
+        return WireTensor(entry.name, entry.dtype, entry.shape, entry.nbytes, record[span])
     block = resolve(entry.handle, span.stop)
     if memory_of(block) != entry.memory:
         raise WireError(f"block {entry.handle:#x} does not lie in memory {entry.memory}")
-    return Tensor(
+    return WireTensor(
         entry.name, entry.dtype, entry.shape, entry.nbytes, block, span.start, entry.shared
     )

@@ -4,7 +4,7 @@ A small tensor is `bytes` and travels inside its message: copying it costs less
 than keeping track of it. A large one has a block and travels by handle.
 So does one of any size on a GPU, whose block lies in a slab.
 
-A `Tensor` has one owner. Whoever keeps one and also passes it on makes a second
+A `WireTensor` has one owner. Whoever keeps one and also passes it on makes a second
 with `alias`, so the block's reference count tells whether anybody else holds it.
 """
 
@@ -31,7 +31,7 @@ MAX_RANK = 32  # the most that NumPy 1 allows
 
 
 @dataclass(slots=True, eq=False)
-class Tensor:
+class WireTensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -40,8 +40,10 @@ class Tensor:
     start: int = 0  # within the block
     shared: int = 0  # in a stub: nonzero if another holder may read the block, so it is read-only
 
-    def alias(self, name: str) -> Tensor:
-        return Tensor(name, self.dtype, self.shape, self.nbytes, self.data, self.start, self.shared)
+    def alias(self, name: str) -> WireTensor:
+        return WireTensor(
+            name, self.dtype, self.shape, self.nbytes, self.data, self.start, self.shared
+        )
 
     def is_sole_holder(self) -> bool:
         """In the host: whether no array, loan or other tensor holds this tensor's block."""
@@ -88,15 +90,15 @@ class Tensor:
         return flat.reshape(self.shape)
 
 
-def small(name: str, array: Array) -> Tensor | None:
+def small(name: str, array: Array) -> WireTensor | None:
     """The tensor of an array that needs neither a block nor a conversion."""
     dtype, nbytes = dtypes.PLAIN.get(array.dtype), array.nbytes
     if dtype is None or nbytes > INLINE_LIMIT or array.ndim > MAX_RANK:
         return None
-    return Tensor(name, dtype, array.shape, nbytes, array.tobytes())
+    return WireTensor(name, dtype, array.shape, nbytes, array.tobytes())
 
 
-def prepare(name: str, array: Array) -> tuple[Tensor, Array | None]:
+def prepare(name: str, array: Array) -> tuple[WireTensor, Array | None]:
     """Describe `array` as a tensor.
 
     A small one comes back complete. A large one comes back without data, beside
@@ -111,11 +113,11 @@ def prepare(name: str, array: Array) -> tuple[Tensor, Array | None]:
         raise InferenceError(message, Code.INVALID_ARG)
     nbytes = array.nbytes
     if nbytes <= INLINE_LIMIT:
-        return Tensor(name, dtype, shape, nbytes, array.tobytes()), None
-    return Tensor(name, dtype, shape, nbytes, b""), array
+        return WireTensor(name, dtype, shape, nbytes, array.tobytes()), None
+    return WireTensor(name, dtype, shape, nbytes, b""), array
 
 
-def fill(tensor: Tensor, block: Block, values: Array) -> None:
+def fill(tensor: WireTensor, block: Block, values: Array) -> None:
     copying.copy(np.ndarray(values.shape, values.dtype, block.segment.memory, block.offset), values)
     tensor.data, tensor.start = block, 0
 
@@ -155,7 +157,7 @@ def lies_as_sent(dtype: np.dtype[Any]) -> bool:
     return dtype in dtypes.PLAIN or dtypes.from_numpy(dtype) == "BF16"
 
 
-def in_place(name: str, array: Array) -> tuple[Tensor, Lease] | None:
+def in_place(name: str, array: Array) -> tuple[WireTensor, Lease] | None:
     """The tensor of an array that already lies in the arena, and the lease that it lies in."""
     found = locate(array)
     if found is None or array.ndim > MAX_RANK:
@@ -164,4 +166,4 @@ def in_place(name: str, array: Array) -> tuple[Tensor, Lease] | None:
     if dtype is None and not lies_as_sent(array.dtype):
         return None
     lease, start = found
-    return Tensor(name, dtype or "BF16", array.shape, array.nbytes, lease.block, start), lease
+    return WireTensor(name, dtype or "BF16", array.shape, array.nbytes, lease.block, start), lease

@@ -11,8 +11,8 @@ from pb_runtime.errors import CODES, InferenceError, restate
 from pb_runtime.wire import codec, doorbell
 from pb_runtime.wire.codec import RequestData, Response
 from pb_stub import outgoing
-from pb_stub.exchange import Exchange
 from pb_stub.link import Link, no_room
+from pb_stub.open_request import OpenRequest
 from triton_python_backend_utils import InferenceRequest, InferenceResponse, Tensor, TritonError
 
 # The host is told of progress in steps, each well inside the smallest window that it keeps.
@@ -20,10 +20,10 @@ _REPORT_RESPONSES = 64
 _REPORT_BYTES = 32 * 1024
 
 
-class Call:
+class BlsCall:
     """One call. If it is dropped before its last response, the callee is cancelled."""
 
-    def __init__(self, link: Link, parent: Exchange | None) -> None:
+    def __init__(self, link: Link, parent: OpenRequest | None) -> None:
         self.token = next(link.tokens)
         self._link = link
         self._parent = None if parent is None else weakref.ref(parent)
@@ -103,17 +103,17 @@ class Call:
         return result
 
 
-class Calls:
+class OpenCalls:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._open: dict[int, weakref.ref[Call]] = {}
+        self._open: dict[int, weakref.ref[BlsCall]] = {}
         link.handlers[doorbell.RESPONSES] = self._file
 
     def start(
-        self, request: InferenceRequest, decoupled: bool, blocking: bool, parent: Exchange | None
-    ) -> Call:
+        self, request: InferenceRequest, decoupled: bool, blocking: bool, parent: OpenRequest | None
+    ) -> BlsCall:
         link = self._link
-        call = Call(link, parent)
+        call = BlsCall(link, parent)
         given = request._data  # the model may run one request from several threads
         data = RequestData(
             given.model_name, [], given.outputs, call.token, parent.token if parent else 0,

@@ -42,7 +42,7 @@ def refuse_breakpoint(*arguments: object, **keywords: object) -> None:
 
 def main() -> None:
     wire_version, *fds = map(int, sys.argv[1:])
-    doorbell, side_door, lifeline, last_words, sources = fds
+    doorbell, fork_socket, lifeline, last_words, sources = fds
     arm_lifeline(lifeline)
     fill_standard_descriptors()
     for fd in fds:
@@ -76,7 +76,7 @@ def main() -> None:
         audit.install()
     fatal_errors.write_to(last_words)
     os.register_at_fork(after_in_child=lambda: fatal_errors.write_to(2))
-    worker.run(doorbell, side_door, sources)
+    worker.run(doorbell, fork_socket, sources)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from typing import NoReturn
 
 from pb_stub.link import Link
 from pb_stub.private_modules import PrivateModules
-from pb_stub.services import Services
 from pb_stub.sources import Sources
+from pb_stub.stub_host import StubHost
 from pb_stub.worker import Worker, exit_code
 from triton_python_backend_utils import _host
 
@@ -45,31 +45,31 @@ def _hang_up() -> NoReturn:
 
 def run(
     doorbell: socket.socket,
-    side_door: socket.socket,
+    fork_socket: socket.socket,
     sources: int,
-    bequest: list[object],
+    lent_blocks: list[object],
     on_exit: Callable[[int], None],
 ) -> None:
     """Serve until finalized or hung up on, and report the code that a process would exit with.
 
-    `bequest` is kept for as long as the model keeps anything that it was lent.
+    `lent_blocks` is kept for as long as the model keeps anything that it was lent.
     """
     try:
         link = _ThreadLink(doorbell)
     except BrokenPipeError:
         doorbell.close()
-        side_door.close()
+        fork_socket.close()
         os.close(sources)
         return on_exit(1)
     # The model's threads may outlive this one, so the sockets last as long as the link does.
     weakref.finalize(link, doorbell.close)
-    weakref.finalize(link, side_door.close)
-    weakref.finalize(link.releases, bequest.clear)
-    services = Services(link, side_door)
-    _living().add(services)
-    _host.of_context.set(services)
-    modules = PrivateModules(services, Sources(sources))
-    worker = Worker(link, services, modules.load_model)
+    weakref.finalize(link, fork_socket.close)
+    weakref.finalize(link.releases, lent_blocks.clear)
+    host = StubHost(link, fork_socket)
+    _living().add(host)
+    _host.of_context.set(host)
+    modules = PrivateModules(host, Sources(sources))
+    worker = Worker(link, host, modules.load_model)
     link.on_hangup = worker.interrupt
     code = _serve(worker)
     modules.close()
@@ -93,12 +93,12 @@ def _serve(worker: Worker) -> int:
 
 
 @cache
-def _living() -> weakref.WeakSet[Services]:
-    living: weakref.WeakSet[Services] = weakref.WeakSet()
+def _living() -> weakref.WeakSet[StubHost]:
+    living: weakref.WeakSet[StubHost] = weakref.WeakSet()
 
     def after_fork() -> None:
-        for services in living:
-            services.after_fork()
+        for host in living:
+            host.after_fork()
 
     os.register_at_fork(after_in_child=after_fork)
     return living

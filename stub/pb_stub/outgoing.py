@@ -37,11 +37,11 @@ from triton_python_backend_utils import InferenceResponse, Tensor, TritonError
 from triton_python_backend_utils._device_tensor import DeviceTensor
 
 # Tensors that may need a block, each with its values or with the lease that decides it.
-Unplaced = list[tuple[wire.Tensor, Any]]
+Unplaced = list[tuple[wire.WireTensor, Any]]
 Allocate = Callable[[list[int], list[Memory]], list[Block]]
 
 
-def never_shared(tensor: wire.Tensor) -> bool:
+def never_shared(tensor: wire.WireTensor) -> bool:
     """A stub records no loans: the host knows who else holds a block."""
     return False
 
@@ -62,7 +62,7 @@ def encode_small(response: InferenceResponse, token: int, last: bool) -> bytes |
     return encode_outputs(token, last, tuple(described), b"".join(data))
 
 
-def stage(link: Link, tensors: list[Tensor], unplaced: Unplaced) -> list[wire.Tensor]:
+def stage(link: Link, tensors: list[Tensor], unplaced: Unplaced) -> list[wire.WireTensor]:
     staged = []
     for tensor in tensors:
         array = tensor._array
@@ -71,7 +71,7 @@ def stage(link: Link, tensors: list[Tensor], unplaced: Unplaced) -> list[wire.Te
     return staged
 
 
-def _stage_other(link: Link, tensor: Tensor, unplaced: Unplaced) -> wire.Tensor:
+def _stage_other(link: Link, tensor: Tensor, unplaced: Unplaced) -> wire.WireTensor:
     received = (tensor._origin or tensor)._wire if type(tensor) is DeviceTensor else tensor._wire
     if received is not None and _is_ours(link, received.data):
         received.shared = isinstance(received.data, Block)
@@ -91,7 +91,7 @@ def _stage_other(link: Link, tensor: Tensor, unplaced: Unplaced) -> wire.Tensor:
     return staged
 
 
-def _stage_device(link: Link, name: str, span: Span, unplaced: Unplaced) -> wire.Tensor:
+def _stage_device(link: Link, name: str, span: Span, unplaced: Unplaced) -> wire.WireTensor:
     found = device.in_place(name, span)
     if found is not None and _is_ours(link, found[0].data):
         staged, lease = found
@@ -114,13 +114,13 @@ def stage_response(
     return Response(outputs, last, None, False, response._parameters, token)
 
 
-def copy_later(tensor: wire.Tensor, unplaced: Unplaced) -> None:
+def copy_later(tensor: wire.WireTensor, unplaced: Unplaced) -> None:
     """Have `place` copy a tensor that was staged to go by handle."""
     on_cpu = tensor.slab() is None
     unplaced.append((tensor, tensor.to_array(writable=False) if on_cpu else device.span_of(tensor)))
 
 
-def note_owner(tensor: wire.Tensor) -> bool:
+def note_owner(tensor: wire.WireTensor) -> bool:
     """Mark the block of a tensor that has just arrived, if it is a caller's own array."""
     assert isinstance(tensor.data, Block)
     tensor.data.may_alias = tensor.shared == CALLERS_OWN
@@ -138,8 +138,8 @@ def place(link: Link, unplaced: Unplaced, allocate: Allocate | None = None) -> N
         raise
 
 
-def _choose_copies(unplaced: Unplaced) -> list[tuple[wire.Tensor, Array | Span]]:
-    copies: list[tuple[wire.Tensor, Array | Span]] = []
+def _choose_copies(unplaced: Unplaced) -> list[tuple[wire.WireTensor, Array | Span]]:
+    copies: list[tuple[wire.WireTensor, Array | Span]] = []
     moved_on = set()
     while unplaced:
         tensor, source = unplaced.pop()
@@ -157,7 +157,7 @@ def _choose_copies(unplaced: Unplaced) -> list[tuple[wire.Tensor, Array | Span]]
     return copies
 
 
-def _copy(allocate: Allocate, copies: list[tuple[wire.Tensor, Array | Span]]) -> None:
+def _copy(allocate: Allocate, copies: list[tuple[wire.WireTensor, Array | Span]]) -> None:
     memories = [device.memory_of(v) if isinstance(v, Span) else ON_CPU for _, v in copies]
     blocks = allocate([tensor.nbytes for tensor, _ in copies], memories)
     transfers = []

@@ -26,10 +26,10 @@ from pb_runtime.errors import Code, InferenceError
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import WIRE_VERSION
 from pb_stub import failures, last_words
-from pb_stub.batch import Batch, Instance
+from pb_stub.execution import Execution, InstanceState
 from pb_stub.link import Link
 from pb_stub.loader import Program, load_model
-from pb_stub.services import Services, current_batch
+from pb_stub.stub_host import StubHost, current_execution
 from triton_python_backend_utils import ModelConfig, _host
 
 if TYPE_CHECKING:
@@ -47,12 +47,12 @@ Load = Callable[[Program], Any]
 
 
 class Worker:
-    def __init__(self, link: Link, services: Services, load: Load) -> None:
+    def __init__(self, link: Link, host: StubHost, load: Load) -> None:
         self._load = load
         self._link = link
-        self._services = services
+        self._host = host
         self._jobs: deque[Job] = deque()
-        self._instance = Instance(link)
+        self._instance = InstanceState(link)
         self._model: Any = None
         self._is_async = False
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -74,7 +74,7 @@ class Worker:
                 self._link.wait(has_job)
             kind, message, token, handle = jobs.popleft()
             if kind == doorbell.EXECUTE:
-                self._execute(Batch(self._instance, message, handle))
+                self._execute(Execution(self._instance, message, handle))
             else:
                 self._answer(message, token)
 
@@ -105,20 +105,20 @@ class Worker:
 
     # Batches.
 
-    def _execute(self, batch: Batch) -> None:
+    def _execute(self, execution: Execution) -> None:
         context = None
-        if batch.exchanges[0].decoupled:  # its threads may be working for earlier batches
-            context = current_batch.set(batch)
+        if execution.open_requests[0].decoupled:  # its threads may be working for earlier batches
+            context = current_execution.set(execution)
         else:
-            self._services.only_batch = batch
+            self._host.only_execution = execution
         try:
-            batch.accept(self._settle(self._model.execute(batch.take_requests())))
+            execution.accept(self._settle(self._model.execute(execution.take_requests())))
         except BaseException as exception:
-            batch.fail(exception)
-        self._services.only_batch = None
+            execution.fail(exception)
+        self._host.only_execution = None
         if context is not None:
-            current_batch.reset(context)
-        batch.finish()
+            current_execution.reset(context)
+        execution.finish()
 
     async def _serve_async(self) -> None:
         """Start each batch as a task. Return when the next job is a call."""
@@ -138,13 +138,13 @@ class Worker:
                 arrived.clear()
 
     async def _execute_async(self, message: bytes, handle: int) -> None:
-        batch = Batch(self._instance, message, handle)
-        current_batch.set(batch)
+        execution = Execution(self._instance, message, handle)
+        current_execution.set(execution)
         try:
-            batch.accept(await self._model.execute(batch.take_requests()))
+            execution.accept(await self._model.execute(execution.take_requests()))
         except BaseException as exception:
-            batch.fail(exception)
-        batch.finish()
+            execution.fail(exception)
+        execution.finish()
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         """The model's exceptions have become answers, so any that is left is our own."""
@@ -174,7 +174,7 @@ class Worker:
         gap = self._idle_seconds
         due = gap & (gap - 1) == 0 or gap % _LONGEST_COLLECTION_GAP == 0
         lingering = self._instance.lingering
-        if due and any(not exchange.finished for exchange in list(lingering.values())):
+        if due and any(not request.finished for request in list(lingering.values())):
             gc.collect()
 
     # Calls.
@@ -193,7 +193,7 @@ class Worker:
 
     def _on_load(self, version_dir: str, **program: Any) -> list[str]:
         """Returns the hooks that the host needs to know of."""
-        self._services.directory = version_dir
+        self._host.directory = version_dir
         self._model = model = self._load(Program(**program))
         execute = "async execute" if inspect.iscoroutinefunction(model.execute) else "execute"
         return [execute, *(name for name in _HOOKS if callable(getattr(model, name, None)))]
@@ -220,7 +220,7 @@ class Worker:
             self._model = self._model()
         self._hook("initialize", args)
         if is_async:
-            self._is_async, self._services.loop_thread = True, threading.get_ident()
+            self._is_async, self._host.loop_thread = True, threading.get_ident()
 
     def _on_is_ready(self) -> bool:
         ready = self._hook("is_ready")
@@ -248,15 +248,15 @@ def exit_code(exit: SystemExit) -> int:
     return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
 
 
-def run(doorbell_fd: int, side_door_fd: int, sources_fd: int) -> NoReturn:
+def run(doorbell_fd: int, fork_socket_fd: int, sources_fd: int) -> NoReturn:
     """Be the stub. It leaves by `os._exit`, so that a model's threads cannot hold it up."""
     code = 0
     try:
         link = Link(socket.socket(fileno=doorbell_fd), lambda: os._exit(1))
-        services = Services(link, socket.socket(fileno=side_door_fd))
-        _host.install(services)
-        os.register_at_fork(after_in_child=services.after_fork)
-        Worker(link, services, partial(load_model, sources_fd)).serve()
+        host = StubHost(link, socket.socket(fileno=fork_socket_fd))
+        _host.install(host)
+        os.register_at_fork(after_in_child=host.after_fork)
+        Worker(link, host, partial(load_model, sources_fd)).serve()
         atexit._run_exitfuncs()
     except SystemExit as exit:
         code = exit_code(exit)

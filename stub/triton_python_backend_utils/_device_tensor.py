@@ -19,10 +19,10 @@ from triton_python_backend_utils._tensor import Tensor
 class DeviceTensor(Tensor):
     __slots__ = ("_layout", "_origin", "_span")
 
-    def __init__(self, name: str, source: wire.Tensor | Span | DeviceTensor) -> None:
+    def __init__(self, name: str, source: wire.WireTensor | Span | DeviceTensor) -> None:
         self._name = name
         self._array = self._strings = None
-        self._wire = source if isinstance(source, wire.Tensor) else None
+        self._wire = source if isinstance(source, wire.WireTensor) else None
         # A string says why the values could not be kept.
         self._span: Span | str | None = source if isinstance(source, Span) else None
         self._origin: DeviceTensor | None = None  # the tensor that this one renames

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from triton_python_backend_utils._response import InferenceResponse
 
 
-class Exchange(Protocol):
+class WayBack(Protocol):
     """The way back to whoever sent one request."""
 
     release_flags: int
@@ -69,7 +69,7 @@ class Host:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
 
-    def exchange(self, method: str) -> Exchange:
+    def way_back(self, method: str) -> WayBack:
         """For a request that was built here, and not received."""
         from triton_python_backend_utils._recording import Recording
 

@@ -56,7 +56,7 @@ class InferenceTrace:
 class InferenceRequest:
     """Inputs for a model. Build one to call another model, or to test your own."""
 
-    _exchange: _host.Exchange | None = None
+    _way_back: _host.WayBack | None = None
     _caller: _host.Host | None = None
     _decoded: RequestData | None = None
     _record: tuple[RequestHead, bytes]
@@ -102,11 +102,11 @@ class InferenceRequest:
 
     @staticmethod
     def _received(
-        head: RequestHead, record: bytes, inputs: list[Tensor], exchange: _host.Exchange
+        head: RequestHead, record: bytes, inputs: list[Tensor], way_back: _host.WayBack
     ) -> InferenceRequest:
         self = object.__new__(InferenceRequest)
         self._inputs = inputs
-        self._exchange = exchange
+        self._way_back = way_back
         self._record = (head, record)
         return self
 
@@ -157,18 +157,18 @@ class InferenceRequest:
 
     def get_response_sender(self) -> InferenceResponseSender:
         """The way to send this request any number of responses, from any thread."""
-        exchange = self._require_exchange("get_response_sender")
-        exchange.has_sender = True
-        return InferenceResponseSender(exchange)
+        way_back = self._require_way_back("get_response_sender")
+        way_back.has_sender = True
+        return InferenceResponseSender(way_back)
 
     def is_cancelled(self) -> bool:
         """Whether the caller has given up. Costs no round trip."""
-        return self._exchange is not None and self._exchange.is_cancelled()
+        return self._way_back is not None and self._way_back.is_cancelled()
 
     def set_release_flags(self, flags: Integer) -> None:
         """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, the request comes to `execute` again."""
-        exchange = self._require_exchange("set_release_flags")
-        exchange.release_flags = integer("flags", flags, *_INT64)
+        way_back = self._require_way_back("set_release_flags")
+        way_back.release_flags = integer("flags", flags, *_INT64)
 
     def exec(self, decoupled: bool = False) -> Any:
         """Run the request. Returns its response, or with `decoupled` an iterator over them.
@@ -187,12 +187,12 @@ class InferenceRequest:
         call = (self._caller or _host.current()).infer(self, decoupled, blocking=False)
         return _outcome_async(call, decoupled)
 
-    def _require_exchange(self, method: str) -> _host.Exchange:
-        if self._exchange is None:
+    def _require_way_back(self, method: str) -> _host.WayBack:
+        if self._way_back is None:
             # Two threads may ask at once, and must get the same one.
-            vars(self).setdefault("_exchange", _host.current().exchange(method))
-        assert self._exchange is not None
-        return self._exchange
+            vars(self).setdefault("_way_back", _host.current().way_back(method))
+        assert self._way_back is not None
+        return self._way_back
 
 
 def _outcome(

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pb_runtime.wire.parameters import Parameters, encode_parameters
 from triton_python_backend_utils._convert import Integer, integer
 from triton_python_backend_utils._errors import TritonError, TritonModelException
-from triton_python_backend_utils._host import Exchange, PendingCall
+from triton_python_backend_utils._host import PendingCall, WayBack
 from triton_python_backend_utils._tensor import Tensor
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
@@ -72,8 +72,8 @@ class InferenceResponse:
 class InferenceResponseSender:
     """Answers one request, from any thread, until it has sent the FINAL flag."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, way_back: WayBack) -> None:
+        self._way_back = way_back
 
     def send(self, response: InferenceResponse | None = None, flags: Integer = 0) -> None:
         """Send a response, the FINAL flag, or both. Blocks while the reader is far behind."""
@@ -87,11 +87,11 @@ class InferenceResponseSender:
             raise TritonModelException(
                 "Inference Response object must be provided when the response flags is set to zero."
             )
-        self._exchange.send(response, bool(flags))
+        self._way_back.send(response, bool(flags))
 
     def is_cancelled(self) -> bool:
         """Whether the caller has given up. The FINAL flag is still due."""
-        return self._exchange.is_cancelled()
+        return self._way_back.is_cancelled()
 
 
 class ResponseIterator:

@@ -19,7 +19,7 @@ from pb_runtime.arena.block import Array
 from pb_runtime.errors import ArenaFull
 from pb_runtime.wire import dtypes
 from pb_runtime.wire import tensor as wire
-from pb_runtime.wire.tables import Entry, Resolve, read_tensor
+from pb_runtime.wire.tables import Resolve, TensorEntry, read_tensor
 from triton_python_backend_utils import _dlpack, _host
 from triton_python_backend_utils._convert import Text, text
 from triton_python_backend_utils._errors import TritonModelException
@@ -43,7 +43,7 @@ class Tensor:
             name, array = _checked_name(name), _checked_array(array)
         self._name: str = name
         self._array: Array | None = array
-        self._wire: wire.Tensor | None = None
+        self._wire: wire.WireTensor | None = None
         self._strings: Array | None = None
         if array.dtype not in dtypes.PLAIN:
             dtype = dtypes.from_numpy(array.dtype)
@@ -56,7 +56,7 @@ class Tensor:
                 self._strings = array.copy()
 
     @staticmethod
-    def _received(tensor: wire.Tensor) -> Tensor:
+    def _received(tensor: wire.WireTensor) -> Tensor:
         if type(tensor.data) is not bytes and tensor.slab() is not None:
             return _device_tensor()(tensor.name, tensor)
         self = _new(Tensor)
@@ -66,7 +66,7 @@ class Tensor:
         return self
 
     @staticmethod
-    def _read(record: bytes, entry: Entry, resolve: Resolve) -> Tensor:
+    def _read(record: bytes, entry: TensorEntry, resolve: Resolve) -> Tensor:
         """A small tensor becomes an array at once: there is no copy to save by waiting."""
         if entry.plain is None:
             return Tensor._received(read_tensor(record, entry, resolve))
@@ -160,7 +160,7 @@ def _device_tensor() -> type[DeviceTensor]:
     return DeviceTensor
 
 
-def _private_copy(tensor: wire.Tensor) -> Array:
+def _private_copy(tensor: wire.WireTensor) -> Array:
     """A large one is made in the arena, whose pages are warm, and from where it can move on."""
     if tensor.nbytes >= copying.WORTH_A_THREAD and tensor.dtype != "BYTES":
         values = tensor.to_array(writable=False)

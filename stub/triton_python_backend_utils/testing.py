@@ -15,7 +15,7 @@ def sent_responses(request: InferenceRequest, timeout: float = 10) -> list[Infer
     It waits for the FINAL flag, which a model's thread may send after `execute` has returned,
     and raises TimeoutError if that takes more than `timeout` seconds.
     """
-    recording = request._require_exchange("sent_responses")
+    recording = request._require_way_back("sent_responses")
     if not isinstance(recording, Recording):
         raise TypeError("sent_responses() is for requests that a test has built")
     if not recording.finished.wait(timeout):

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from pb_runtime import InferenceError
-from pb_runtime.models.poller import Poller
+from pb_runtime.loading.poller import Poller
 from support import wait_until, write_model
 
 ANSWER = "@pb_utils.batched\ndef execute(X): return {{'Y': X * {}}}\n"

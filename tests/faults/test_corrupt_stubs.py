@@ -11,14 +11,14 @@ from faults.test_limits import option
 from pb_runtime import ArenaFull, InferenceError, StubCrashed
 from pb_runtime.wire import cache, codec, tables
 from pb_runtime.wire.codec import Response
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 from support import is_running, wait_until
 
 ARENA_LIMIT = 16 * MIB
 CASES = """
 import gc, random
 from pb_runtime.wire import codec, doorbell, structs, tensor as wire
-from pb_stub.exchange import Exchange
+from pb_stub.open_request import OpenRequest
 from pb_stub.link import Link
 
 def find(kind):
@@ -29,7 +29,7 @@ def say(kind, size=0, handle=0, token=0, releases=b""):
     link._send(structs.Doorbell.pack(kind, size, handle, token, 0) + releases)
 
 def exchange():
-    (open_one,) = [each for each in find(Exchange) if not each.finished]
+    (open_one,) = [each for each in find(OpenRequest) if not each.finished]
     return open_one
 
 def then_hang(case):
@@ -185,7 +185,7 @@ def test_an_overload_is_refused_without_a_collection_each_time(runtime, monkeypa
 def test_huge_layouts_do_not_pile_up_in_the_caches():
     for number in range(200):
         name = str(number).ljust(cache.MOST_BYTES // 20)
-        message = codec.encode_response(Response([Tensor(name, "UINT8", (0,), 0, b"")]), bool)
+        message = codec.encode_response(Response([WireTensor(name, "UINT8", (0,), 0, b"")]), bool)
         assert codec.decode_responses(message, None)[0].outputs[0].name == name
     for each in (tables.build_table, codec._build_response_head, codec._read_response_head):
         assert each.cache_info().currsize <= 21

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from faults.effort import damaged, edits, effort
+from pb_runtime import tensors
 from pb_runtime.arena.arena import SMALLEST_LIMIT, Arena
 from pb_runtime.errors import InferenceError
-from pb_runtime.host import tensors
 from pb_runtime.host.ledger import Ledger
 from pb_runtime.wire import buffers, codec, strings
 from pb_runtime.wire.codec import RequestData, Response

@@ -10,7 +10,7 @@ from support import wait_until, write_model
 
 # It breaks the function of ours that the request's id names, and then makes a BLS call.
 SABOTEUR = """
-import pb_stub.batch, pb_stub.bls
+import pb_stub.execution, pb_stub.bls
 
 def broken(*arguments):
     raise ZeroDivisionError("our own bug")
@@ -18,7 +18,7 @@ def broken(*arguments):
 def call(request):
     owner, _, method = request.request_id().partition(".")
     if method:
-        setattr(getattr(pb_stub.bls, owner, pb_stub.batch.Batch), method, broken)
+        setattr(getattr(pb_stub.bls, owner, pb_stub.execution.Execution), method, broken)
     return pb_utils.InferenceRequest("", 0, request.inputs(), ["Y"], "counter")
 """
 PLAIN = "def execute(requests): return [next(call(requests[0]).exec(True))]"
@@ -64,7 +64,7 @@ def runtime(root, open_module_runtime):
 
 
 @pytest.mark.parametrize("model", ["plain", "async"])
-@pytest.mark.parametrize("function", ["Call.file", "Batch.finish"])
+@pytest.mark.parametrize("function", ["BlsCall.file", "Execution.finish"])
 def test_an_exception_in_our_code_ends_the_stub_and_says_why(runtime, model, function):
     with pytest.raises(StubCrashed) as caught:
         runtime.infer(model, x(1, 1), request_id=function, timeout=PATIENCE)

@@ -12,13 +12,13 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from core.cases import MIB
 from faults.effort import effort
+from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK
 from pb_runtime.errors import ArenaFull, InferenceError, StubCrashed
-from pb_runtime.host import tensors
-from pb_runtime.host.request import Request
 from pb_runtime.host.session import Session
+from pb_runtime.request import Request
 from pb_runtime.wire import buffers, codec, doorbell
 from pb_runtime.wire.codec import RequestData, Response
 from pb_runtime.wire.mailbox import OUTBOX_AT
@@ -51,7 +51,7 @@ class Peer:
         self._arena = arena
         self._position = OUTBOX_AT
         self.session = Session(arena, self._hear, owner)
-        self._segment = self.session.courier.outbox
+        self._segment = self.session.messenger.outbox
 
     def _hear(self, datagram, fd=-1):
         if fd < 0 and datagram[0] != doorbell.SEGMENT:

@@ -7,7 +7,7 @@ from pb_runtime.arena.arena import Arena
 from pb_runtime.wire import codec
 from pb_runtime.wire.buffers import BuffersBuilder, decode_buffers, decode_wanted, encode_wanted
 from pb_runtime.wire.structs import BufferShm, GPUBuffersShm, WireError
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_nonsense_about_a_device_is_a_wire_error(arena):
         ("FP32", on_cpu, on_gpu),
         ("BYTES", on_gpu, on_gpu),
     ):
-        response = codec.Response([Tensor("Y", dtype, (2,), 8, said)])
+        response = codec.Response([WireTensor("Y", dtype, (2,), 8, said)])
         with pytest.raises(WireError, match="memory"):
             codec.decode_responses(codec.encode_response(response, bool), lambda *_, b=found: b)
     with pytest.raises(WireError, match="no buffer can lie"):

@@ -14,7 +14,7 @@ from pb_runtime.errors import Code
 from pb_runtime.wire import codec, dtypes
 from pb_runtime.wire.codec import RequestData, Response
 from pb_runtime.wire.structs import WireError
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -48,7 +48,7 @@ def tensors(draw):
         place = (BLOCK, draw(st.integers(0, 1024)), draw(st.booleans()))
     else:
         place = (draw(st.binary(min_size=nbytes, max_size=nbytes)),)
-    return Tensor(draw(names), dtype, shape, nbytes, *place)
+    return WireTensor(draw(names), dtype, shape, nbytes, *place)
 
 
 errors = st.builds(
@@ -109,7 +109,7 @@ def plain(value):
         return [plain(item) for item in value]
     if isinstance(value, InferenceError):
         return type(value), value.message, value.code, value.model, value.traceback
-    if isinstance(value, Tensor):
+    if isinstance(value, WireTensor):
         place = (value.start, value.shared) if value.data is BLOCK else bytes(value.buffer())
         return value.name, value.dtype, value.shape, value.nbytes, place
     if dataclasses.is_dataclass(value):
@@ -172,6 +172,6 @@ def test_noise_gives_a_wire_error_or_a_sound_record(records, encode, decode, noi
     ids=["wrong size", "negative", "too many to describe", "too many axes", "past its block"],
 )
 def test_an_impossible_tensor_is_refused(shape, nbytes, start):
-    response = Response([Tensor("y", "FP32", shape, nbytes, BLOCK, start)])
+    response = Response([WireTensor("y", "FP32", shape, nbytes, BLOCK, start)])
     with pytest.raises(WireError):
         codec.decode_responses(codec.encode_response(response, lend), resolve)

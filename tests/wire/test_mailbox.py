@@ -11,10 +11,10 @@ from unittest.mock import Mock
 import pytest
 
 from pb_runtime.host.channel import Channel
-from pb_runtime.host.reactor import Reactor, Waiter
+from pb_runtime.loop.reactor import Reactor, Waiter
 from pb_runtime.wire import doorbell
 from pb_runtime.wire import mailbox as mailbox_module
-from pb_runtime.wire.mailbox import BATCH_TRAY_AT, Mailbox
+from pb_runtime.wire.mailbox import BATCH_BLOCK_AT, Mailbox
 from pb_runtime.wire.structs import Doorbell
 
 NUDGE = bytes([doorbell.NUDGE])
@@ -28,7 +28,7 @@ class Pair:
     """A stub's mailbox and the host's, on one thread, with a deque for their socket."""
 
     def __init__(self, monkeypatch):
-        memory = mmap.mmap(-1, BATCH_TRAY_AT)
+        memory = mmap.mmap(-1, BATCH_BLOCK_AT)
         self.stub, self.host = Mailbox(memory, is_host=False), Mailbox(memory, is_host=True)
         self.socket, self.arrived = deque(), []
         self._monkeypatch = monkeypatch

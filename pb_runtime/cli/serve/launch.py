@@ -16,7 +16,7 @@ from typing import Any
 from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, GRPC_CHANNEL, IGNORED, boolean
 from pb_runtime.cli.serve.patterns import header_pattern
 from pb_runtime.cli.usage import UsageError
-from pb_runtime.models.options import Options
+from pb_runtime.options import Options
 from pb_runtime.repository.discovery import absolute
 from pb_runtime.server.listeners import Address, GrpcOptions, Tls
 from pb_runtime.server.logs import Logs

@@ -89,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from pb_runtime.cli.smoke import plan, report, run
-    from pb_runtime.models.options import Options
+    from pb_runtime.options import Options
     from pb_runtime.repository.discovery import absolute
 
     backends = arguments.backend_directory

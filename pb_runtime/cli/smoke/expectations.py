@@ -7,12 +7,12 @@ import numpy as np
 from pb_runtime.arena.block import Array
 from pb_runtime.cli.smoke.findings import comparable
 from pb_runtime.cli.smoke.input_data import Content
-from pb_runtime.cli.smoke.plan import Plan
+from pb_runtime.cli.smoke.plan import SmokePlan
 from pb_runtime.server.nesting import contradicts
 from pb_runtime.wire import dtypes
 
 
-def mismatch(parts: list[Array], expected: Array | Content, plan: Plan) -> str:
+def mismatch(parts: list[Array], expected: Array | Content, plan: SmokePlan) -> str:
     """What is wrong, or "". `parts` holds the output of each response that had it."""
     if not parts:
         return "was expected, but did not come"

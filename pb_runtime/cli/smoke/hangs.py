@@ -12,7 +12,7 @@ from pb_runtime.engine import Engine
 from pb_runtime.errors import DeadlineExceeded
 from pb_runtime.host.instance import State
 from pb_runtime.host.stub import Stub
-from pb_runtime.host.timers import Timer
+from pb_runtime.loop.timers import Timer
 
 # A load may be between two stubs when its time is up.
 _AGAIN_SECONDS = 0.25

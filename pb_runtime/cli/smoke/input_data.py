@@ -44,12 +44,12 @@ class Content:
 
 
 @dataclass
-class Step:
+class InputStep:
     inputs: dict[str, Content] = field(default_factory=dict)
     expected: dict[str, Content] = field(default_factory=dict)
 
 
-def read_input_data(file: str) -> list[list[Step]]:
+def read_input_data(file: str) -> list[list[InputStep]]:
     try:
         text = decode(Path(file).read_bytes(), file)
         if line := undecoded_line(text):
@@ -75,18 +75,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _sequences(document: Any, file: str) -> list[list[Step]]:
+def _sequences(document: Any, file: str) -> list[list[InputStep]]:
     if not isinstance(document, dict) or "data" not in document:
         raise ValueError('expected {"data": [{"INPUT": [values], ...}, ...]}')
     if unknown := [key for key in document if key != "validation_data" and "valid" in key.lower()]:
         raise ValueError(f'{unknown[0]!r} is not read under that name; use "validation_data"')
     inputs = _steps(document["data"], "data", file)
     if "validation_data" not in document:
-        return [[Step(tensors) for tensors in sequence] for sequence in inputs]
+        return [[InputStep(tensors) for tensors in sequence] for sequence in inputs]
     outputs = _steps(document["validation_data"], "validation_data", file)
     if list(map(len, inputs)) != list(map(len, outputs)):
         raise ValueError('"validation_data" must have one entry for each entry of "data"')
-    return [list(map(Step, *pair)) for pair in zip(inputs, outputs, strict=True)]
+    return [list(map(InputStep, *pair)) for pair in zip(inputs, outputs, strict=True)]
 
 
 def _steps(entries: Any, place: str, file: str) -> list[list[dict[str, Content]]]:

@@ -10,14 +10,14 @@ import math
 import numpy as np
 
 from pb_runtime.arena.block import Array
-from pb_runtime.cli.smoke.input_data import Content, Step
-from pb_runtime.cli.smoke.plan import Plan
+from pb_runtime.cli.smoke.input_data import Content, InputStep
+from pb_runtime.cli.smoke.plan import SmokePlan
 from pb_runtime.models.contract import Contract, Shape
 from pb_runtime.server.nesting import contradicts
 from pb_runtime.wire import dtypes
 
 
-def make_inputs(contract: Contract, plan: Plan, step: Step) -> dict[str, Array]:
+def make_inputs(contract: Contract, plan: SmokePlan, step: InputStep) -> dict[str, Array]:
     """The given inputs that this model takes, and a made-up one for each other that it needs."""
     declared = contract.inputs
     inputs = {

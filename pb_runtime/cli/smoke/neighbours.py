@@ -12,9 +12,9 @@ from functools import cached_property
 
 from pb_runtime import repository
 from pb_runtime.errors import InferenceError
-from pb_runtime.host.request import Request
-from pb_runtime.models.catalog import Catalog
+from pb_runtime.loading.catalog import Catalog
 from pb_runtime.repository import ModelSource
+from pb_runtime.request import Request
 
 
 class NeighbourlyCatalog(Catalog):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from pb_runtime.arena.block import Array
-from pb_runtime.cli.smoke.input_data import Step, read_input_data
+from pb_runtime.cli.smoke.input_data import InputStep, read_input_data
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.repository import lfs
 from pb_runtime.wire import dtypes
@@ -22,7 +22,7 @@ LOAD_SECONDS, REQUEST_SECONDS = 600.0, 60.0
 
 
 @dataclass
-class Plan:
+class SmokePlan:
     given: dict[str, Array]
     expected: dict[str, Array]
     shapes: dict[str, tuple[int, ...]]  # without the batch
@@ -31,20 +31,20 @@ class Plan:
     repeats: int | None  # None for as many as fit a moment
     load_seconds: float | None  # None for no limit
     request_seconds: float | None
-    sequences: list[list[Step]] = field(default_factory=list)
+    sequences: list[list[InputStep]] = field(default_factory=list)
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[InputStep]:
         return [step for sequence in self.sequences for step in sequence]
 
 
-def read_plan(arguments: argparse.Namespace) -> Plan:
+def read_plan(arguments: argparse.Namespace) -> SmokePlan:
     for flag in ("rtol", "atol", "repeat", "timeout"):
         if not (getattr(arguments, flag) or 0) >= 0:
             raise UsageError(f"--{flag} must be 0 or more")
     if arguments.debug and arguments.timeout:
         raise UsageError("--timeout cannot end a model that --debug runs in this process")
     is_unlimited = arguments.debug or arguments.timeout in (0, math.inf)
-    return Plan(
+    return SmokePlan(
         _read_arrays("--input", arguments.input),
         _read_arrays("--expect", arguments.expect),
         dict(map(_read_shape, arguments.shape)),

@@ -14,7 +14,7 @@ from pathlib import Path
 from pb_runtime.cli.smoke.findings import Findings, ModelFindings, ms_since
 from pb_runtime.cli.smoke.hangs import time_limit
 from pb_runtime.cli.smoke.neighbours import NeighbourlyCatalog
-from pb_runtime.cli.smoke.plan import Plan
+from pb_runtime.cli.smoke.plan import SmokePlan
 from pb_runtime.cli.smoke.portability import obstacles
 from pb_runtime.cli.smoke.progress import Progress, logs_shown
 from pb_runtime.cli.smoke.trials import Trials
@@ -22,12 +22,12 @@ from pb_runtime.cli.usage import UsageError
 from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.models.model import Model
-from pb_runtime.models.options import Options
+from pb_runtime.options import Options
 
 _INTERRUPTED_CLOSE_SECONDS = 2.0
 
 
-def smoke(path: Path, plan: Plan, options: Options) -> Findings:
+def smoke(path: Path, plan: SmokePlan, options: Options) -> Findings:
     models: dict[str, ModelFindings] = {}
     progress = Progress()
     # A debugger's prompt is not to be written over.
@@ -47,7 +47,7 @@ def smoke(path: Path, plan: Plan, options: Options) -> Findings:
 
 
 def _exercise(
-    engine: Engine, plan: Plan, models: dict[str, ModelFindings], progress: Progress
+    engine: Engine, plan: SmokePlan, models: dict[str, ModelFindings], progress: Progress
 ) -> None:
     try:
         sources = engine.catalog.discover()
@@ -87,7 +87,7 @@ def _load(engine: Engine, models: dict[str, ModelFindings]) -> None:
             loads[load].fail("load", error)
 
 
-def _require_takers(models: list[Model], plan: Plan) -> None:
+def _require_takers(models: list[Model], plan: SmokePlan) -> None:
     """A misspelt name must not pass as a test of the user's data."""
     inputs = [set(model.contract.inputs) for model in models]
     outputs = [set(model.contract.outputs) for model in models]

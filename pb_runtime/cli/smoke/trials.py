@@ -14,9 +14,9 @@ from pb_runtime.arguments import CallOptions, make_request
 from pb_runtime.cli.smoke.expectations import mismatch
 from pb_runtime.cli.smoke.findings import Measurement, ModelFindings, Trial, ms_since, preview
 from pb_runtime.cli.smoke.hangs import time_limit
-from pb_runtime.cli.smoke.input_data import Content, Step
+from pb_runtime.cli.smoke.input_data import Content, InputStep
 from pb_runtime.cli.smoke.inputs import make_inputs
-from pb_runtime.cli.smoke.plan import Plan
+from pb_runtime.cli.smoke.plan import SmokePlan
 from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
 from pb_runtime.host.instance import State
@@ -45,7 +45,7 @@ class _Request:
 
 
 class Trials:
-    def __init__(self, engine: Engine, model: Model, plan: Plan, found: ModelFindings) -> None:
+    def __init__(self, engine: Engine, model: Model, plan: SmokePlan, found: ModelFindings) -> None:
         self.compared: set[str] = set()  # the expected outputs that this model answered for
         self._engine = engine
         self._model = model
@@ -80,7 +80,7 @@ class Trials:
     def _requests(self) -> Iterator[_Request]:
         plan, sequence_id = self._plan, _sequence_id(self._entry)
         # A start, a middle and an end each take their own branch in a model.
-        made_up = [[Step()] * (3 if sequence_id else 1)]
+        made_up = [[InputStep()] * (3 if sequence_id else 1)]
         sequences = plan.sequences if self._is_addressed and plan.sequences else made_up
         for steps in sequences:
             for number, step in enumerate(steps, 1):

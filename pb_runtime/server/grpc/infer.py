@@ -47,10 +47,10 @@ def _start(core: Core, parts: messages.Parts, headers: dict[str, Any], streamed:
 
 
 async def stream_infer(core: Core, rpc: Rpc) -> None:
-    await _Stream(core, rpc).run()
+    await _CallStream(core, rpc).run()
 
 
-class _Stream:
+class _CallStream:
     def __init__(self, core: Core, rpc: Rpc) -> None:
         self._core = core
         self._rpc = rpc

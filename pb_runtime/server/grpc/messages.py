@@ -16,8 +16,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from pb_runtime.host.request import Request
-from pb_runtime.host.tensors import from_bytes
+from pb_runtime.request import Request
 from pb_runtime.server.core import Core
 from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.inference import Inference, fetch, make_request
@@ -25,7 +24,7 @@ from pb_runtime.server.plan import (
     CACHED_PLANS,
     LONGEST_CACHED,
     Input,
-    Plan,
+    RequestPlan,
     Shape,
     check_layout,
     make_output,
@@ -36,6 +35,7 @@ from pb_runtime.server.plan import (
 )
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.values import listed_input
+from pb_runtime.tensors import from_bytes
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.dtypes import ITEM_SIZE
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
@@ -107,7 +107,7 @@ def _read_varint(message: bytes, at: int) -> tuple[int, int]:
     raise IndexError
 
 
-def decode(core: Core, parts: Parts) -> tuple[Plan, Request]:
+def decode(core: Core, parts: Parts) -> tuple[RequestPlan, Request]:
     request_id, head, raws = parts
     parse = _parse_cached if len(head) <= LONGEST_CACHED else _parse
     plan, model, version = parse(head, tuple(map(len, raws)))
@@ -123,7 +123,7 @@ def decode(core: Core, parts: Parts) -> tuple[Plan, Request]:
     return plan, request
 
 
-def _parse(head: bytes, raw_sizes: tuple[int, ...]) -> tuple[Plan, str, int]:
+def _parse(head: bytes, raw_sizes: tuple[int, ...]) -> tuple[RequestPlan, str, int]:
     try:
         message = service_pb2.ModelInferRequest.FromString(head)
     except DecodeError as error:
@@ -217,7 +217,7 @@ def _head(
 _head_cached = lru_cache(CACHED_PLANS)(_head)
 
 
-def _sequence_echo(plan: Plan) -> bytes:
+def _sequence_echo(plan: RequestPlan) -> bytes:
     message = service_pb2.ModelInferResponse()
     _set(message.parameters["sequence_id"], plan.correlation_id)
     _set(message.parameters["sequence_start"], bool(plan.flags & SEQUENCE_START))

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
 from pb_runtime.server.http import endpoints
-from pb_runtime.server.http.exchange import Exchange, Message, Receive, Send
+from pb_runtime.server.http.exchange import HttpExchange, Message, Receive, Send
 from pb_runtime.server.http.generate import generate, generate_stream
 from pb_runtime.server.http.infer import infer
 from pb_runtime.server.refusals import expected, shown
@@ -56,7 +56,7 @@ class HttpApp:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await _decline(scope, receive, send)
-        exchange = Exchange(self.core, scope, receive, send)
+        exchange = HttpExchange(self.core, scope, receive, send)
         try:
             path = scope["path"]
             if root := scope.get("root_path"):  # where it is mounted
@@ -82,15 +82,15 @@ def _route(method: str, path: str) -> tuple[str, Handler, tuple[str, ...]]:
     return ("", _wrong_method, (allowed[0],)) if allowed else ("", _not_found, (path,))
 
 
-async def _not_found(exchange: Exchange, path: str) -> None:
+async def _not_found(exchange: HttpExchange, path: str) -> None:
     raise InferenceError(f"Not Found: there is no endpoint {shown(path)}", Code.NOT_FOUND)
 
 
-async def _wrong_method(exchange: Exchange, allowed: str) -> None:
+async def _wrong_method(exchange: HttpExchange, allowed: str) -> None:
     await exchange.fail(InferenceError(f"Method Not Allowed: this endpoint takes {allowed}"), 405)
 
 
-async def _forbidden(exchange: Exchange, header: str) -> None:
+async def _forbidden(exchange: HttpExchange, header: str) -> None:
     await exchange.fail(InferenceError(f"This API is restricted, expecting header '{header}'"), 403)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import orjson
 
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -32,7 +32,7 @@ class Characters:
         self._cuts: dict[tuple[str, int], _Cut] = {}  # by output and index
         self._sizes: dict[str, int] = {}
 
-    def values_of(self, tensor: Tensor, last: bool) -> bytes:
+    def values_of(self, tensor: WireTensor, last: bool) -> bytes:
         """A flat JSON array. After the `last` response, no character can be finished."""
         elements = tensor.to_array().ravel().tolist()
         self._sizes[tensor.name] = len(elements)

@@ -10,7 +10,7 @@ import orjson
 
 from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.server.values import numbers_of
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 Document = dict[str, Any]
 
@@ -81,7 +81,7 @@ def objects(document: Document, key: str, default: list[Document] | None = None)
     return items
 
 
-def values_of(tensor: Tensor, errors: str = "strict") -> bytes:
+def values_of(tensor: WireTensor, errors: str = "strict") -> bytes:
     """A flat JSON array. `errors` says what becomes of strings that are not UTF-8."""
     if tensor.dtype == "BYTES":
         try:

@@ -7,48 +7,48 @@ from functools import partial
 
 from pb_runtime.server import admin
 from pb_runtime.server.http.documents import member
-from pb_runtime.server.http.exchange import Exchange
+from pb_runtime.server.http.exchange import HttpExchange
 from pb_runtime.server.plan import switch, whole
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.system_region import SystemRegion
 
 
-async def live(exchange: Exchange) -> None:
+async def live(exchange: HttpExchange) -> None:
     await exchange.reply(200, [], [])
 
 
-async def ready(exchange: Exchange) -> None:
+async def ready(exchange: HttpExchange) -> None:
     await exchange.reply(200 if await admin.server_ready(exchange.core) else 400, [], [])
 
 
-async def model_ready(exchange: Exchange, model: str, version: str) -> None:
+async def model_ready(exchange: HttpExchange, model: str, version: str) -> None:
     if not await admin.model_ready(exchange.core, model, version):
         raise invalid("Model version not ready")
     await exchange.reply(200, [], [])
 
 
-async def server_metadata(exchange: Exchange) -> None:
+async def server_metadata(exchange: HttpExchange) -> None:
     await exchange.reply_json(admin.server_metadata(exchange.core))
 
 
-async def model_metadata(exchange: Exchange, model: str, version: str) -> None:
+async def model_metadata(exchange: HttpExchange, model: str, version: str) -> None:
     await exchange.reply_json(admin.model_metadata(exchange.core, model, version))
 
 
-async def model_config(exchange: Exchange, model: str, version: str) -> None:
+async def model_config(exchange: HttpExchange, model: str, version: str) -> None:
     await exchange.reply_json(admin.model_config(exchange.core, model, version))
 
 
-async def statistics(exchange: Exchange, model: str = "", version: str = "") -> None:
+async def statistics(exchange: HttpExchange, model: str = "", version: str = "") -> None:
     await exchange.reply_json(admin.statistics(exchange.core, model, version))
 
 
-async def index(exchange: Exchange) -> None:
+async def index(exchange: HttpExchange) -> None:
     only_ready = switch(await exchange.document(), "ready")
     await exchange.reply_json(await admin.index(exchange.core, only_ready))
 
 
-async def load(exchange: Exchange, model: str) -> None:
+async def load(exchange: HttpExchange, model: str) -> None:
     parameters = member(await exchange.document(), "parameters", dict, {})
     config = member(parameters, "config", str, "")
     files = {
@@ -58,17 +58,17 @@ async def load(exchange: Exchange, model: str) -> None:
     await exchange.reply_json(None)
 
 
-async def unload(exchange: Exchange, model: str) -> None:
+async def unload(exchange: HttpExchange, model: str) -> None:
     parameters = member(await exchange.document(), "parameters", dict, {})
     await admin.unload(exchange.core, model, switch(parameters, "unload_dependents"))
     await exchange.reply_json(None)
 
 
-async def region_status(exchange: Exchange, kind: str, name: str) -> None:
+async def region_status(exchange: HttpExchange, kind: str, name: str) -> None:
     await exchange.reply_json(exchange.core.regions.status(kind, name))
 
 
-async def register(exchange: Exchange, kind: str, name: str) -> None:
+async def register(exchange: HttpExchange, kind: str, name: str) -> None:
     document = await exchange.document()
     if "byte_size" not in document:
         raise invalid("Shared memory register request has no 'byte_size' field")
@@ -82,20 +82,20 @@ async def register(exchange: Exchange, kind: str, name: str) -> None:
     await exchange.reply_json(None)
 
 
-async def unregister(exchange: Exchange, kind: str, name: str) -> None:
+async def unregister(exchange: HttpExchange, kind: str, name: str) -> None:
     exchange.core.regions.unregister(kind, name)
     await exchange.reply_json(None)
 
 
-async def log_settings(exchange: Exchange) -> None:
+async def log_settings(exchange: HttpExchange) -> None:
     await exchange.reply_json(admin.log_settings(exchange.core, {}))
 
 
-async def update_log_settings(exchange: Exchange) -> None:
+async def update_log_settings(exchange: HttpExchange) -> None:
     await exchange.reply_json(admin.log_settings(exchange.core, await exchange.document()))
 
 
-async def trace(exchange: Exchange, *_: str) -> None:
+async def trace(exchange: HttpExchange, *_: str) -> None:
     raise admin.no_tracing()
 
 

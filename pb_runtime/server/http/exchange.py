@@ -17,12 +17,12 @@ import orjson
 
 from pb_runtime.calls import Call
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host.request import Request
+from pb_runtime.request import Request
 from pb_runtime.server.core import Core, in_thread
 from pb_runtime.server.http import compression, documents
 from pb_runtime.server.http.disconnects import sweeper_of
 from pb_runtime.server.inference import Inference, add_trace_context, forwarded
-from pb_runtime.server.plan import Plan
+from pb_runtime.server.plan import RequestPlan
 from pb_runtime.server.refusals import TooLarge, invalid, shown, text_of
 
 Message = MutableMapping[str, Any]
@@ -43,7 +43,7 @@ _STATUS = {
 }
 
 
-class Exchange:
+class HttpExchange:
     __slots__ = (
         "_at",
         "_chunk",
@@ -163,7 +163,7 @@ class Exchange:
 
     # The inference.
 
-    def start(self, plan: Plan, request: Request) -> Inference:
+    def start(self, plan: RequestPlan, request: Request) -> Inference:
         """From now until `finish`, a disconnect cancels the request."""
         headers = self.headers
         if b"traceparent" in headers:

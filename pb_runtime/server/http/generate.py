@@ -13,7 +13,7 @@ from pb_runtime.errors import InferenceError, restate
 from pb_runtime.models.model import Model
 from pb_runtime.server.http.characters import Characters
 from pb_runtime.server.http.documents import Document, member, values_of
-from pb_runtime.server.http.exchange import JSON, Exchange, error_json, status_of
+from pb_runtime.server.http.exchange import JSON, HttpExchange, error_json, status_of
 from pb_runtime.server.inference import Inference, fetch, make_request
 from pb_runtime.server.plan import Input, make_plan, parse_version
 from pb_runtime.server.refusals import expected, invalid, shown
@@ -32,7 +32,7 @@ _PARAMETERS = json.JSONDecoder(
 )
 
 
-async def generate(exchange: Exchange, model: str, version: str) -> None:
+async def generate(exchange: HttpExchange, model: str, version: str) -> None:
     """A decoupled model may answer too, as long as it does so once."""
     inference = await _start(exchange, model, version)
     answers: list[Response] = []
@@ -57,7 +57,7 @@ async def generate(exchange: Exchange, model: str, version: str) -> None:
     await exchange.reply(200, [JSON], [_encode(inference, answers[0], Characters(), True)])
 
 
-async def generate_stream(exchange: Exchange, model: str, version: str) -> None:
+async def generate_stream(exchange: HttpExchange, model: str, version: str) -> None:
     """The status is that of the first response. Each error, the first too, is an event."""
     inference = await _start(exchange, model, version)
     call, send, wait = inference.call, exchange.send, exchange.core.engine.loops.wait
@@ -86,7 +86,7 @@ async def generate_stream(exchange: Exchange, model: str, version: str) -> None:
         exchange.finish(call)
 
 
-async def _start(exchange: Exchange, name: str, version: str) -> Inference:
+async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
     core = exchange.core
     document = await exchange.document()
     model = core.model(name, number := parse_version(version))

@@ -13,13 +13,13 @@ import orjson
 from pb_runtime.models.model import Model
 from pb_runtime.server.http import compression, documents
 from pb_runtime.server.http.documents import Document, member, objects
-from pb_runtime.server.http.exchange import JSON, Exchange, size_in
+from pb_runtime.server.http.exchange import JSON, HttpExchange, size_in
 from pb_runtime.server.inference import Inference, fetch, make_request
 from pb_runtime.server.plan import (
     CACHED_PLANS,
     LONGEST_CACHED,
     Input,
-    Plan,
+    RequestPlan,
     check_layout,
     make_output,
     make_plan,
@@ -34,7 +34,7 @@ from pb_runtime.server.tensors import blank, held
 from pb_runtime.server.values import listed_input
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.codec import Response
-from pb_runtime.wire.tensor import INLINE_LIMIT, Tensor
+from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 
 _HEAD_SIZE = b"inference-header-content-length"
 _BINARY = (b"content-type", b"application/octet-stream")
@@ -42,7 +42,7 @@ _BINARY = (b"content-type", b"application/octet-stream")
 _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)",(?=")').match
 
 
-async def infer(exchange: Exchange, model: str, version: str) -> None:
+async def infer(exchange: HttpExchange, model: str, version: str) -> None:
     core = exchange.core
     size = await exchange.open_body()
     head_size = size_in(_HEAD_SIZE, exchange.headers.get(_HEAD_SIZE))
@@ -90,26 +90,26 @@ async def infer(exchange: Exchange, model: str, version: str) -> None:
         exchange.finish(inference.call)
 
 
-def _take_input(exchange: Exchange, spec: Input) -> Tensor | None:
+def _take_input(exchange: HttpExchange, spec: Input) -> WireTensor | None:
     """Unless it must be read from the connection."""
     name, dtype, shape, nbytes, data, place = spec
     if data is not None or place is not None:
         return fetch(exchange.core, spec)
     if nbytes <= INLINE_LIMIT and (data := exchange.take(nbytes)) is not None:
-        return Tensor(name, dtype, shape, nbytes, data)
+        return WireTensor(name, dtype, shape, nbytes, data)
     return None
 
 
-async def _read_input(exchange: Exchange, spec: Input) -> Tensor:
+async def _read_input(exchange: HttpExchange, spec: Input) -> WireTensor:
     if spec.nbytes <= INLINE_LIMIT:
         data = await exchange.read(spec.nbytes)
-        return Tensor(spec.name, spec.dtype, spec.shape, spec.nbytes, data)
+        return WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, data)
     tensor, room = blank(exchange.core.engine.arena, spec)
     await exchange.read_into(room)
     return tensor
 
 
-def _parse(model: str, head: bytes, most_depth: int) -> tuple[Plan, int]:
+def _parse(model: str, head: bytes, most_depth: int) -> tuple[RequestPlan, int]:
     """A plan, and how many bytes must follow its head."""
     document = documents.parse(head, most_depth)
     parameters = member(document, "parameters", dict, {})
@@ -151,7 +151,9 @@ def _wrong_size(model: str, declared: int, sent: int) -> Exception:
     )
 
 
-async def _read_raw(exchange: Exchange, model: Model, size: int) -> tuple[Plan, list[Tensor]]:
+async def _read_raw(
+    exchange: HttpExchange, model: Model, size: int
+) -> tuple[RequestPlan, list[WireTensor]]:
     """The raw binary request: the body is the model's one input, and its size gives the shape."""
     inputs = model.contract.inputs
     if len(inputs) != 1:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from pb_runtime.host.instance import Instance
-from pb_runtime.host.reactor import Reactor
+from pb_runtime.loop.reactor import Reactor
 from pb_runtime.models.model import Model
 from pb_runtime.scheduling.base import InstanceScheduler
 

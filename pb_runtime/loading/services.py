@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from pb_runtime.errors import Code, InferenceError, StubCrashed, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
-from pb_runtime.host.request import Request
 from pb_runtime.host.session import Reply
+from pb_runtime.loop.threads import in_background
 from pb_runtime.models.model import Model
 from pb_runtime.models.readiness import can_serve
-from pb_runtime.models.threads import in_background
+from pb_runtime.request import Request
 
 if TYPE_CHECKING:
-    from pb_runtime.models.catalog import Catalog
+    from pb_runtime.loading.catalog import Catalog
 
 
-class Services:
+class ModelServices:
     def __init__(self, catalog: Catalog, model: Model) -> None:
         self.reactor = catalog.reactor
         self.arena = catalog.arena

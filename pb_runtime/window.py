@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from pb_runtime.host.request import Request
+from pb_runtime.request import Request
 from pb_runtime.wire.codec import Response
 
 MOST_RESPONSES = 256

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pb_runtime.host.instance import State
-from pb_runtime.models.catalog import Catalog
+from pb_runtime.loading.catalog import Catalog
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.readiness import is_ready
 

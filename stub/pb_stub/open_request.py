@@ -22,7 +22,7 @@ from pb_stub.link import Link
 from triton_python_backend_utils import InferenceResponse, Tensor, TritonModelException
 
 
-class Exchange:
+class OpenRequest:
     __slots__ = (
         "__weakref__",
         "_flag_is_due",
@@ -109,7 +109,7 @@ class Exchange:
             if tensor is not None:
                 tensor._keep()
 
-    def _gets_back(self, output: wire.Tensor, block: Block) -> bool:
+    def _gets_back(self, output: wire.WireTensor, block: Block) -> bool:
         """Whether `output` is part of an input of this request, and goes only to its caller."""
         return output.name not in self._state_outputs and any(
             handle == block.handle and start <= output.start <= end - output.nbytes

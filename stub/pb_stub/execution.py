@@ -22,19 +22,19 @@ from pb_runtime.wire.structs import (
     ResponseShm,
 )
 from pb_stub import failures, outgoing
-from pb_stub.exchange import Exchange
 from pb_stub.forecast import Forecast
 from pb_stub.link import Link
+from pb_stub.open_request import OpenRequest
 from pb_stub.slabs import leave_if_broken
 from triton_python_backend_utils import InferenceRequest, InferenceResponse, Tensor
 
 _SHORT_TEXT = 1000
 
 # A request, its response or the record of that, and the tensors that have yet to be placed.
-Answer = tuple[Exchange, Any, outgoing.Unplaced]
+Answer = tuple[OpenRequest, Any, outgoing.Unplaced]
 
 
-class Instance:
+class InstanceState:
     """What the batches of one model instance share."""
 
     def __init__(self, link: Link) -> None:
@@ -44,43 +44,43 @@ class Instance:
         self.may_reschedule = False
         self.state_outputs: set[str] = set()  # which the host keeps for a sequence's next request
         # Exchanges that have outlived their execute(), by token.
-        self.lingering = weakref.WeakValueDictionary[int, Exchange]()
+        self.lingering = weakref.WeakValueDictionary[int, OpenRequest]()
 
 
-class Batch:
-    __slots__ = ("_answers", "_instance", "_link", "_requests", "_started", "exchanges")
+class Execution:
+    __slots__ = ("_answers", "_instance", "_link", "_requests", "_started", "open_requests")
 
-    def __init__(self, instance: Instance, message: bytes, handle: int) -> None:
+    def __init__(self, instance: InstanceState, message: bytes, handle: int) -> None:
         self._instance = instance
         self._link = link = instance.link
         self._requests: list[InferenceRequest] = []
         self._answers: list[Answer] = []
-        self.exchanges: list[Exchange] = []
+        self.open_requests: list[OpenRequest] = []
         memory, base = link.segments[handle >> OFFSET_BITS].memory, handle & OFFSET_MASK
         offset, end = 0, len(message)
         while offset < end:
             token, _, head, record = codec.read_request(message, offset)
             start = base + offset
             memory[start + RECEIVED_AT] = 1
-            exchange = instance.lingering.get(token) if head.strings else None
-            if exchange is None:
-                exchange = Exchange(
+            request = instance.lingering.get(token) if head.strings else None
+            if request is None:
+                request = OpenRequest(
                     link, token, head.is_decoupled, memory, start, instance.state_outputs
                 )
             else:  # rescheduled, and the model has kept its sender
-                exchange.memory, exchange.start, exchange.release_flags = memory, start, 0
+                request.memory, request.start, request.release_flags = memory, start, 0
             inputs = []
             for entry in head.inputs:
                 inputs.append(tensor := Tensor._read(record, entry, link.resolve))
                 if entry.shared and tensor._wire is not None:
-                    exchange.borrowed.append(weakref.ref(tensor))
+                    request.borrowed.append(weakref.ref(tensor))
                     if outgoing.note_owner(tensor._wire):
-                        exchange.callers_own += ((entry.handle, entry.span.start, entry.span.stop),)
-            self.exchanges.append(exchange)
-            self._requests.append(InferenceRequest._received(head, record, inputs, exchange))
+                        request.callers_own += ((entry.handle, entry.span.start, entry.span.stop),)
+            self.open_requests.append(request)
+            self._requests.append(InferenceRequest._received(head, record, inputs, request))
             offset += head.size
         if instance.forecast.usual:
-            instance.forecast.order(len(self.exchanges))
+            instance.forecast.order(len(self.open_requests))
 
     def take_requests(self) -> list[InferenceRequest]:
         """Hand the requests over: a reference kept here would turn every move into a copy."""
@@ -90,45 +90,49 @@ class Batch:
 
     def accept(self, returned: Any) -> None:
         """Take what execute() returned. Raises InferenceError if it is the wrong thing."""
-        exchanges = self.exchanges
-        if type(returned) is not list or len(returned) != len(exchanges) or exchanges[0].decoupled:
+        open_requests = self.open_requests
+        if (
+            type(returned) is not list
+            or len(returned) != len(open_requests)
+            or open_requests[0].decoupled
+        ):
             self._check_return(returned)
             if returned is None:
                 return
         index = 0  # cheaper than `zip` for a batch of one
-        for exchange in exchanges:
+        for request in open_requests:
             response = returned[index]
             index += 1
-            if type(response) is not InferenceResponse or exchange.release_flags != RELEASE_ALL:
-                _check_response(exchange, response)
+            if type(response) is not InferenceResponse or request.release_flags != RELEASE_ALL:
+                _check_response(request, response)
                 if response is None:
                     continue
             unplaced: outgoing.Unplaced = []
             try:
-                staged = outgoing.encode_small(response, exchange.token, True) or (
-                    exchange.stage(response, True, unplaced)
+                staged = outgoing.encode_small(response, request.token, True) or (
+                    request.stage(response, True, unplaced)
                 )
             except InferenceError as error:
-                staged, unplaced = Response([], error=restate(error), token=exchange.token), []
-            self._answers.append((exchange, staged, unplaced))
+                staged, unplaced = Response([], error=restate(error), token=request.token), []
+            self._answers.append((request, staged, unplaced))
 
     def _check_return(self, returned: Any) -> None:
-        if self.exchanges[0].decoupled:
+        if self.open_requests[0].decoupled:
             if returned is not None:
                 raise InferenceError(
                     f"Python model '{self._instance.name}' is using the decoupled mode and the"
                     " execute function must return None. Answer with get_response_sender()."
                 )
         elif not isinstance(returned, list):
-            if returned is not None or not all(map(_needs_no_response, self.exchanges)):
+            if returned is not None or not all(map(_needs_no_response, self.open_requests)):
                 raise InferenceError(
                     f"Expected a list in the execute return, found type '{type(returned)}'."
                     " Return one InferenceResponse for each request."
                 )
-        elif len(returned) != len(self.exchanges):
+        elif len(returned) != len(self.open_requests):
             raise InferenceError(
                 "Number of InferenceResponse objects do not match the number of InferenceRequest"
-                f" objects. execute() got {len(self.exchanges)} and returned {len(returned)}."
+                f" objects. execute() got {len(self.open_requests)} and returned {len(returned)}."
             )
 
     def fail(self, exception: BaseException) -> None:
@@ -136,17 +140,19 @@ class Batch:
         error = failures.describe(exception, prefix)
         leave_if_broken(self._link, error)
         failures.log(self._link, error)
-        self._answers = [(e, Response([], error=error, token=e.token), []) for e in self.exchanges]
-        for exchange in self.exchanges:
-            exchange.release_flags = 0
+        self._answers = [
+            (e, Response([], error=error, token=e.token), []) for e in self.open_requests
+        ]
+        for request in self.open_requests:
+            request.release_flags = 0
 
     def finish(self) -> None:
         elapsed = perf_counter_ns() - self._started
-        link, token = self._link, self.exchanges[0].token
-        if len(self._answers) < len(self.exchanges):
-            for exchange in self.exchanges:
-                if exchange.release_flags == RELEASE_RESCHEDULE:
-                    self._reschedule(exchange)
+        link, token = self._link, self.open_requests[0].token
+        if len(self._answers) < len(self.open_requests):
+            for request in self.open_requests:
+                if request.release_flags == RELEASE_RESCHEDULE:
+                    self._reschedule(request)
         self._place()
         with link.lock:
             records = self._claim()
@@ -155,13 +161,13 @@ class Batch:
             except InferenceError as error:
                 self._post_singly(records, restate(error))
                 link.post(doorbell.DONE, b"", token, elapsed, self._answers)
-        for exchange in self.exchanges:
-            if not exchange.finished:
-                self._instance.lingering[exchange.token] = exchange
-        self.exchanges = []
+        for request in self.open_requests:
+            if not request.finished:
+                self._instance.lingering[request.token] = request
+        self.open_requests = []
 
-    def _reschedule(self, exchange: Exchange) -> None:
-        if exchange.is_cancelled():
+    def _reschedule(self, request: OpenRequest) -> None:
+        if request.is_cancelled():
             error = InferenceError("the request was cancelled", Code.CANCELLED)
         elif not self._instance.may_reschedule:
             error = InferenceError(
@@ -169,29 +175,29 @@ class Batch:
                 Code.INVALID_ARG,
             )
         else:
-            exchange.memory[exchange.start + RELEASE_FLAGS_AT] = RELEASE_RESCHEDULE
+            request.memory[request.start + RELEASE_FLAGS_AT] = RELEASE_RESCHEDULE
             return
-        self._answers.append((exchange, Response([], error=error, token=exchange.token), []))
+        self._answers.append((request, Response([], error=error, token=request.token), []))
 
     def _place(self) -> None:
         forecast = self._instance.forecast
-        for exchange, response, unplaced in self._answers:
+        for request, response, unplaced in self._answers:
             if unplaced:
                 try:
                     outgoing.place(self._link, unplaced, forecast.allocate)
                 except InferenceError as error:
                     response.outputs, response.error = [], restate(error)
-            if exchange.borrowed:
-                exchange.return_borrowed()
+            if request.borrowed:
+                request.return_borrowed()
         if forecast.is_open:
             forecast.settle()
 
     def _claim(self) -> list[bytes]:
         """Encode the answers to requests that no sender has finished meanwhile."""
         records = []
-        for exchange, response, _ in self._answers:
-            if not exchange.finished:
-                exchange.finished = True
+        for request, response, _ in self._answers:
+            if not request.finished:
+                request.finished = True
                 if type(response) is not bytes:
                     response = codec.encode_response(response, outgoing.never_shared)
                 records.append(response)
@@ -213,14 +219,14 @@ class Batch:
                 self._link.post(doorbell.RESPONSES, record)
 
 
-def _needs_no_response(exchange: Exchange) -> bool:
-    return exchange.has_sender or exchange.release_flags == RELEASE_RESCHEDULE
+def _needs_no_response(request: OpenRequest) -> bool:
+    return request.has_sender or request.release_flags == RELEASE_RESCHEDULE
 
 
-def _check_response(exchange: Exchange, response: Any) -> None:
-    if response is None and _needs_no_response(exchange):
+def _check_response(request: OpenRequest, response: Any) -> None:
+    if response is None and _needs_no_response(request):
         return
-    if exchange.release_flags == RELEASE_RESCHEDULE:
+    if request.release_flags == RELEASE_RESCHEDULE:
         raise InferenceError(
             "Expected a None object in the execute function return list for reschduled request,"
             f" found type '{type(response)}'."

@@ -18,9 +18,9 @@ from pb_runtime.arena.slab import Slab
 from pb_runtime.errors import ArenaFull, InferenceError
 from pb_runtime.host.ledger import Ledger
 from pb_runtime.wire import doorbell
-from pb_runtime.wire.mailbox import ANSWER_TRAY_AT, BATCH_TRAY_AT, OUTBOX_AT, Mailbox
+from pb_runtime.wire.mailbox import ANSWER_BLOCK_AT, BATCH_BLOCK_AT, OUTBOX_AT, Mailbox
 from pb_runtime.wire.structs import CALLERS_OWN, SHARED, Doorbell, SlabShm, WireError
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 _HANDLE = struct.Struct("<Q")
 
@@ -29,7 +29,7 @@ class Send(Protocol):
     def __call__(self, datagram: bytes, fd: int = -1) -> None: ...
 
 
-class Courier:
+class Messenger:
     def __init__(self, arena: Arena, send: Send) -> None:
         self.ledger = Ledger()
         self.lent: list[Block] = []  # named by the message that is being encoded
@@ -41,11 +41,11 @@ class Courier:
         self._messages_read = 0
         self._segments_sent = 0
         # A small message goes in a tray if the last one has let go of it: that needs no allocation.
-        self._batch_tray = self._tray(BATCH_TRAY_AT, ANSWER_TRAY_AT)
-        self._answer_tray = self._tray(ANSWER_TRAY_AT, OUTBOX_AT)
+        self._batch_block = self._fixed_block(BATCH_BLOCK_AT, ANSWER_BLOCK_AT)
+        self._answer_block = self._fixed_block(ANSWER_BLOCK_AT, OUTBOX_AT)
         self._send_segment(self.outbox)
 
-    def lend(self, tensor: Tensor) -> int:
+    def lend(self, tensor: WireTensor) -> int:
         """Note that the next message names a tensor's block; say if someone else holds it too."""
         shared = not tensor.is_sole_holder()
         assert isinstance(tensor.data, Block)
@@ -54,15 +54,15 @@ class Courier:
 
     def send_batch(self, message: bytes) -> Block:
         """Send a batch, or raise ArenaFull. The caller holds the block while it is in use."""
-        is_free = sys.getrefcount(self._batch_tray) == 2
-        block = self._write(message, self._batch_tray if is_free else None)
+        is_free = sys.getrefcount(self._batch_block) == 2
+        block = self._write(message, self._batch_block if is_free else None)
         self.ring(doorbell.EXECUTE, len(message), block.handle)
         return block
 
     def send(self, kind: int, token: int, message: bytes) -> None:
         """Send a message that the stub releases once it has read it, or raise ArenaFull."""
-        is_free = sys.getrefcount(self._answer_tray) == 2
-        block = self._write(message, self._answer_tray if is_free else None)
+        is_free = sys.getrefcount(self._answer_block) == 2
+        block = self._write(message, self._answer_block if is_free else None)
         self.ledger.lend(block)
         self.ring(kind, len(message), block.handle, token)
 
@@ -108,9 +108,14 @@ class Courier:
         self._closed = True
         self.ledger.reclaim()
         self._arena.close_outbox(self.outbox)
-        del self.outbox, self._batch_tray, self._answer_tray, self.mailbox  # they hold a descriptor
+        del (
+            self.outbox,
+            self._batch_block,
+            self._answer_block,
+            self.mailbox,
+        )
 
-    def _tray(self, start: int, end: int) -> Block:
+    def _fixed_block(self, start: int, end: int) -> Block:
         return Block(self.outbox, self.outbox.base + start, end - start, deque(maxlen=0))
 
     def _write(self, message: bytes, block: Block | None) -> Block:

@@ -9,17 +9,17 @@ from contextlib import suppress
 from functools import partial
 from threading import get_ident
 
-from pb_runtime.host.reactor import Reactor, Waiter
+from pb_runtime.loop.reactor import Reactor, Waiter
 
 # A loop may start many requests in one turn. Looking in between keeps the stubs busy meanwhile.
 _WAITS_PER_LOOK = 16
 
 
-class Loops:
+class EventLoops:
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
-        # Each loop owns its bell, through the reader's callback, and closes it by closing.
-        self._bells: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, int] = (
+        # Each loop owns its wakeup, through the reader's callback, and closes it by closing.
+        self._wakeups: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, int] = (
             weakref.WeakKeyDictionary()
         )
         self._latest: Callable[[], object] = lambda: None  # the loop that has waited last
@@ -47,15 +47,15 @@ class Loops:
         return future
 
     def close(self) -> None:
-        for loop, fd in list(self._bells.items()):
+        for loop, fd in list(self._wakeups.items()):
             with suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(loop.remove_reader, fd)
 
     def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
-        if loop not in self._bells:
-            bell = self._reactor.new_bell()
-            loop.add_reader(bell.epoll.fileno(), self._reactor.answer_bell, bell)
-            self._bells[loop] = bell.epoll.fileno()
+        if loop not in self._wakeups:
+            wakeup = self._reactor.new_wakeup()
+            loop.add_reader(wakeup.epoll.fileno(), self._reactor.answer_wakeup, wakeup)
+            self._wakeups[loop] = wakeup.epoll.fileno()
         self._latest = weakref.ref(loop)
 
     def _wake(self, waiter: Waiter, future: asyncio.Future[None], thread: int) -> None:

@@ -10,7 +10,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,16 +22,16 @@ from pb_runtime.gpu import driver
 from pb_runtime.host.instance import Instance
 from pb_runtime.host.stub import Stub
 from pb_runtime.host.watchdog import Limits, Watchdog
-from pb_runtime.models.backends import find_program
-from pb_runtime.models.ensemble_links import check_links
-from pb_runtime.models.interpreters import choose_interpreter
-from pb_runtime.models.loaded_files import LoadedFiles
+from pb_runtime.loading.backends import find_program
+from pb_runtime.loading.ensemble_links import check_links
+from pb_runtime.loading.interpreters import choose_interpreter
+from pb_runtime.loading.loaded_files import LoadedFiles
+from pb_runtime.loading.recycling import Handover
+from pb_runtime.loading.services import ModelServices
+from pb_runtime.loading.warmup import warm_up, warm_up_ensemble
+from pb_runtime.loop.threads import in_parallel
 from pb_runtime.models.model import Model
-from pb_runtime.models.options import count_option, flag_option, seconds_option
-from pb_runtime.models.recycling import Handover
-from pb_runtime.models.services import Services
-from pb_runtime.models.threads import in_parallel
-from pb_runtime.models.warmup import warm_up, warm_up_ensemble
+from pb_runtime.options import count_option, flag_option, seconds_option
 from pb_runtime.repository import Config, ModelSource, lfs
 from pb_runtime.scheduling.dynamic import DynamicBatcher
 from pb_runtime.scheduling.ensemble import Ensemble
@@ -39,7 +39,7 @@ from pb_runtime.scheduling.sequence import SequenceBatcher
 from pb_runtime.scheduling.sequence_inputs import States
 
 if TYPE_CHECKING:
-    from pb_runtime.models.catalog import Catalog
+    from pb_runtime.loading.catalog import Catalog
 
 log = logging.getLogger("pb_runtime")
 
@@ -82,8 +82,8 @@ class Loader:
             seconds_option(config, "PB_EXECUTE_TIMEOUT"),
             count_option(config, "PB_MAX_RSS_MB", 0) << 20 or None,
         )
-        self._services = Services(catalog, model)
-        self._files = model.files = LoadedFiles(source, folder)
+        self._services = ModelServices(catalog, model)
+        self._files = model.cleanup.enter_context(closing(LoadedFiles(source, folder)))
         self._interpreter = replace(
             choose_interpreter(catalog.options, source, config), sources=self._files.sources
         )

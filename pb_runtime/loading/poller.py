@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 
 from pb_runtime.errors import InferenceError
-from pb_runtime.models.catalog import Catalog
-from pb_runtime.models.threads import in_background
+from pb_runtime.loading.catalog import Catalog
+from pb_runtime.loop.threads import in_background
 from pb_runtime.repository import ModelSource
 from pb_runtime.repository.snapshot import Snapshot, take_snapshot
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from pb_runtime.host.process import Interpreter
-from pb_runtime.models.options import Options
+from pb_runtime.options import Options
 from pb_runtime.repository import Config, ModelSource, parameter
 
 log = logging.getLogger("pb_runtime")

@@ -15,26 +15,26 @@ import numpy as np
 from pb_runtime.arena.block import Array
 from pb_runtime.errors import InferenceError
 from pb_runtime.wire import doorbell
-from pb_stub.batch import Batch
-from pb_stub.bls import Call, Calls
-from pb_stub.exchange import Exchange
+from pb_stub.bls import BlsCall, OpenCalls
+from pb_stub.execution import Execution
 from pb_stub.link import Link
+from pb_stub.open_request import OpenRequest
 from triton_python_backend_utils import InferenceRequest, TritonModelException
 from triton_python_backend_utils._host import Host
 
-current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
+current_execution: ContextVar[Execution | None] = ContextVar("current_batch", default=None)
 
 
-class Services(Host):
-    def __init__(self, link: Link, side_door: socket.socket | None) -> None:
+class StubHost(Host):
+    def __init__(self, link: Link, fork_socket: socket.socket | None) -> None:
         self.directory = ""
         # The batch of a plain, synchronous execute(). Its threads work for it.
-        self.only_batch: Batch | None = None
+        self.only_execution: Execution | None = None
         # The thread that runs an async model's event loop.
         self.loop_thread = 0
-        self._connection: tuple[Link, Calls] | None = (link, Calls(link))
+        self._connection: tuple[Link, OpenCalls] | None = (link, OpenCalls(link))
         self._connecting = threading.Lock()
-        self._side_door = side_door
+        self._fork_socket = fork_socket
 
     def model_dir(self) -> str:
         return self.directory
@@ -48,10 +48,10 @@ class Services(Host):
         (block,) = self._connect()[0].allocate([min(size, 1 << 63)])
         return block.view(dtype, shape)
 
-    def exchange(self, method: str) -> NoReturn:
+    def way_back(self, method: str) -> NoReturn:
         raise TritonModelException(f"{method}() is for requests that execute() receives")
 
-    def infer(self, request: InferenceRequest, decoupled: bool, blocking: bool) -> Call:
+    def infer(self, request: InferenceRequest, decoupled: bool, blocking: bool) -> BlsCall:
         stalls_loop = blocking and threading.get_ident() == self.loop_thread
         return self._connect()[1].start(request, decoupled, stalls_loop, self._parent())
 
@@ -70,25 +70,25 @@ class Services(Host):
             self._connection[0].disown()
         self._connection, self._connecting, self.loop_thread = None, threading.Lock(), 0
 
-    def _parent(self) -> Exchange | None:
-        batch = current_batch.get() or self.only_batch
-        exchanges = batch.exchanges if batch else []
-        for exchange in exchanges:
-            if not exchange.finished:
-                return exchange
-        return exchanges[0] if exchanges else None
+    def _parent(self) -> OpenRequest | None:
+        execution = current_execution.get() or self.only_execution
+        open_requests = execution.open_requests if execution else []
+        for request in open_requests:
+            if not request.finished:
+                return request
+        return open_requests[0] if open_requests else None
 
-    def _connect(self) -> tuple[Link, Calls]:
-        return self._connection or self._knock()
+    def _connect(self) -> tuple[Link, OpenCalls]:
+        return self._connection or self._reconnect()
 
-    def _knock(self) -> tuple[Link, Calls]:
+    def _reconnect(self) -> tuple[Link, OpenCalls]:
         with self._connecting:
             if self._connection is None:
-                if self._side_door is None:
+                if self._fork_socket is None:
                     raise TritonModelException("a forked child of this process has no host")
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 with theirs:
-                    socket.send_fds(self._side_door, [b"\0"], [theirs.fileno()])
+                    socket.send_fds(self._fork_socket, [b"\0"], [theirs.fileno()])
                 link = Link(ours, lambda: os._exit(1))
-                self._connection = (link, Calls(link))
+                self._connection = (link, OpenCalls(link))
             return self._connection

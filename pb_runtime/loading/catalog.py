@@ -19,15 +19,15 @@ from typing import Any
 from pb_runtime import repository
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError, restate
-from pb_runtime.host.reactor import Reactor
-from pb_runtime.models import overrides
+from pb_runtime.loading import overrides
+from pb_runtime.loading.loader import Loader, load_ensemble
+from pb_runtime.loop.reactor import Reactor
+from pb_runtime.loop.threads import in_background, in_parallel
 from pb_runtime.models.entry import Entry
-from pb_runtime.models.loader import Loader, load_ensemble
 from pb_runtime.models.metrics import Metrics
 from pb_runtime.models.model import Model
-from pb_runtime.models.options import Options
 from pb_runtime.models.router import Router
-from pb_runtime.models.threads import in_background, in_parallel
+from pb_runtime.options import Options
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.repository.config import is_ensemble
 from pb_runtime.repository.discovery import overlooked
@@ -251,8 +251,7 @@ class Catalog(Router):
             for model in models:
                 model.close()  # again, for what a stub that died meanwhile gave back
                 self.metrics.forget(model)
-                if model.files is not None:
-                    model.files.close()
+                model.cleanup.close()
         for source in [
             s for s in self._overrides if any(m.directory == s.directory for m in models)
         ]:

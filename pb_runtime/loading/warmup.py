@@ -10,22 +10,22 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
+from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import InferenceError, restate
-from pb_runtime.host import tensors
-from pb_runtime.host.reactor import Reactor
-from pb_runtime.host.request import Request, Sink
 from pb_runtime.host.stub import Stub
+from pb_runtime.loop.reactor import Reactor
 from pb_runtime.models.model import Model
 from pb_runtime.repository import Config
+from pb_runtime.request import Request, Sink
 from pb_runtime.scheduling.samples import read_sample
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
-from pb_runtime.wire.tensor import Tensor
+from pb_runtime.wire.tensor import WireTensor
 
 # Runs this many requests with these inputs, and raises the first one's error.
-Run = Callable[[list[Tensor], int], None]
+Run = Callable[[list[WireTensor], int], None]
 
 
 def warm_up(model: Model, stub: Stub, reactor: Reactor, arena: Arena) -> None:
@@ -49,7 +49,7 @@ def _run_samples(model: Model, arena: Arena, run: Run) -> None:
             raise restate(error, message) from None
 
 
-def _run_steps(model: Model, reactor: Reactor, inputs: list[Tensor], count: int) -> None:
+def _run_steps(model: Model, reactor: Reactor, inputs: list[WireTensor], count: int) -> None:
     outcomes: SimpleQueue[InferenceError | None] = SimpleQueue()
 
     def note(response: Response) -> None:
@@ -69,7 +69,7 @@ def _run_steps(model: Model, reactor: Reactor, inputs: list[Tensor], count: int)
             raise error
 
 
-def _requests(model: Model, inputs: list[Tensor], count: int, sink: Sink) -> list[Request]:
+def _requests(model: Model, inputs: list[WireTensor], count: int, sink: Sink) -> list[Request]:
     return [
         Request(
             model.name,
@@ -83,7 +83,7 @@ def _requests(model: Model, inputs: list[Tensor], count: int, sink: Sink) -> lis
     ]
 
 
-def _make_input(model: Model, arena: Arena, name: str, setting: Config) -> Tensor:
+def _make_input(model: Model, arena: Arena, name: str, setting: Config) -> WireTensor:
     dtype = dtypes.from_config(setting["data_type"])
     shape = tuple([1] * bool(model.config["max_batch_size"]) + setting["dims"])
     if file := setting.get("input_data_file"):
@@ -98,7 +98,7 @@ def _make_input(model: Model, arena: Arena, name: str, setting: Config) -> Tenso
     return tensor
 
 
-def _run(model: Model, stub: Stub, reactor: Reactor, inputs: list[Tensor], count: int) -> None:
+def _run(model: Model, stub: Stub, reactor: Reactor, inputs: list[WireTensor], count: int) -> None:
     errors: list[InferenceError] = []
 
     def note(response: Response) -> None:

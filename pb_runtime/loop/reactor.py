@@ -28,8 +28,8 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
-from pb_runtime.host.bell import Bell, new_eventfd
-from pb_runtime.host.timers import Timers
+from pb_runtime.loop.timers import Timers
+from pb_runtime.loop.wakeups import Wakeup, new_eventfd
 from pb_runtime.wire.mailbox import Mailbox
 from pb_runtime.wire.spin import Events, Spinner
 
@@ -85,10 +85,10 @@ class Reactor:
         self._spinner = Spinner()
         self._leader = 0
         self._followers: dict[Waiter, None] = {}
-        self._muted_bells: set[Bell] = set()
+        self._muted_wakeups: set[Wakeup] = set()
         self._waits = 0  # since the background thread last looked
         self._napping = False
-        self._standby = self.new_bell()
+        self._standby = self.new_wakeup()
         self._alarm = new_eventfd()  # wakes the background thread, and no other
         self.watch_in_background(self._alarm.fileno(), self._run_deferred)
         self.watch(self.timers.fd, self._run_timers)
@@ -173,15 +173,15 @@ class Reactor:
                 self._resign(_NOBODY, me)
             raise
 
-    def new_bell(self) -> Bell:
-        return Bell(self._epoll.fileno())
+    def new_wakeup(self) -> Wakeup:
+        return Wakeup(self._epoll.fileno())
 
-    def answer_bell(self, bell: Bell) -> None:
+    def answer_wakeup(self, wakeup: Wakeup) -> None:
         """Takes the lock."""
         with self.lock:
             if self._leader and not self.closed:
-                self._muted_bells.add(bell)
-                bell.mute(True)
+                self._muted_wakeups.add(wakeup)
+                wakeup.mute(True)
             self.look()
 
     def look(self) -> None:
@@ -225,7 +225,7 @@ class Reactor:
         waiter.wake = None
         if self._leader == me:
             self._leader = 0
-            if self._napping and not (self._followers or self._muted_bells or self.closed):
+            if self._napping and not (self._followers or self._muted_wakeups or self.closed):
                 self._waits += 1
                 return  # there is nobody to pass the lead to
         else:
@@ -243,10 +243,10 @@ class Reactor:
             if not follower.ready and follower.wake is not None:
                 follower.wake()
                 return
-        if self._muted_bells:
-            for bell in self._muted_bells:
-                bell.mute(False)
-            self._muted_bells.clear()
+        if self._muted_wakeups:
+            for wakeup in self._muted_wakeups:
+                wakeup.mute(False)
+            self._muted_wakeups.clear()
         self._waits += 1
         if not self._napping:
             self._napping = self._waits > _BUSY_WAITS

@@ -14,7 +14,7 @@ from pb_runtime.gpu import driver
 from pb_runtime.wire import device, dtypes
 from pb_runtime.wire.device_array import DeviceArray, Span, transfer
 from pb_runtime.wire.tables import ON_CPU, Memory
-from pb_runtime.wire.tensor import INLINE_LIMIT, Tensor, fill, in_place, prepare
+from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor, fill, in_place, prepare
 
 
 def allocate(arena: Arena, size: int, memory: Memory) -> Block:
@@ -23,7 +23,7 @@ def allocate(arena: Arena, size: int, memory: Memory) -> Block:
     return arena.devices.allocate(size, arena.devices.device_at(memory[1]))
 
 
-def from_array(arena: Arena, name: str, array: Array) -> Tensor:
+def from_array(arena: Arena, name: str, array: Array) -> WireTensor:
     """By handle if the array is from this arena's `empty`, and otherwise a copy."""
     found = in_place(name, array)
     if found and found[1].block.may_alias and found[1].block.returns is arena.returns:
@@ -36,16 +36,16 @@ def from_array(arena: Arena, name: str, array: Array) -> Tensor:
 
 def from_bytes(
     arena: Arena, name: str, dtype: str, shape: tuple[int, ...], data: bytes | memoryview
-) -> Tensor:
+) -> WireTensor:
     """`data` is the tensor's raw content, and the caller has checked its size."""
     if len(data) <= INLINE_LIMIT:
-        return Tensor(name, dtype, shape, len(data), bytes(data))
-    tensor = Tensor(name, dtype, shape, len(data), b"")
+        return WireTensor(name, dtype, shape, len(data), bytes(data))
+    tensor = WireTensor(name, dtype, shape, len(data), b"")
     fill(tensor, arena.allocate(len(data)), np.frombuffer(data, np.uint8))
     return tensor
 
 
-def from_device(arena: Arena, name: str, span: Span, cpu_only: bool) -> Tensor:
+def from_device(arena: Arena, name: str, span: Span, cpu_only: bool) -> WireTensor:
     """By handle if the array is from this arena's `empty`, and otherwise a copy.
 
     Either way, the work that the caller has started on the device ends first.
@@ -75,10 +75,10 @@ def empty_on_device(
     assert type_name is not None
     block = arena.devices.allocate(size, ordinal)
     block.may_alias = True
-    return DeviceArray(device.empty(Tensor("", type_name, shape, size, block)))
+    return DeviceArray(device.empty(WireTensor("", type_name, shape, size, block)))
 
 
-def move_to_cpu(arena: Arena, tensors: list[Tensor]) -> None:
+def move_to_cpu(arena: Arena, tensors: list[WireTensor]) -> None:
     """Give each tensor that is on a GPU the same values on the CPU."""
     for tensor in tensors:
         if isinstance(tensor.data, bytes) or (slab := tensor.slab()) is None:
@@ -93,7 +93,7 @@ def move_to_cpu(arena: Arena, tensors: list[Tensor]) -> None:
         tensor.data, tensor.start = moved, 0
 
 
-def move_to_device(arena: Arena, tensors: list[Tensor], ordinal: int) -> None:
+def move_to_device(arena: Arena, tensors: list[WireTensor], ordinal: int) -> None:
     """Put each tensor on that GPU. Strings stay, since DLPack could not give them to a model."""
     for tensor in tensors:
         slab = tensor.slab()
@@ -103,7 +103,7 @@ def move_to_device(arena: Arena, tensors: list[Tensor], ordinal: int) -> None:
             tensor.data, tensor.start = block, 0
 
 
-def zeros(arena: Arena, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
+def zeros(arena: Arena, name: str, dtype: str, shape: tuple[int, ...]) -> WireTensor:
     """Zeros, or empty strings."""
     item_size = dtypes.ITEM_SIZE.get(dtype, 4)
     return from_bytes(arena, name, dtype, shape, bytes(math.prod(shape) * item_size))

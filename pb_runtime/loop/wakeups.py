@@ -7,7 +7,7 @@ import os
 import select
 
 
-class Bell:
+class Wakeup:
     """A descriptor that is readable while `source` is, unless it is muted."""
 
     def __init__(self, source: int) -> None:
