@@ -42,8 +42,7 @@ def make_request(
     engine: Engine, model: str, inputs: Mapping[str, Any], options: CallOptions
 ) -> tuple[Request, list[Block]]:
     """Also the blocks of those inputs that are from `runtime.empty`."""
-    if engine.refusal:
-        engine.require_open()
+    engine.require_open()
     request, aliased = Request(model, []), []
     try:
         if options:
@@ -124,9 +123,8 @@ def _from_other(engine: Engine, request: Request, name: str, value: Any) -> Wire
         raise _invalid(f"input '{name}' cannot be made a tensor: {error}") from None
     if span is None:
         return from_array(engine.arena, name, _to_array(engine, request, name, value))
-    with engine.reactor.lock:
-        model = engine.catalog.find(request.model_name, request.model_version)
-    return from_device(engine.arena, name, span, model.cpu_inputs is not None)
+    model = engine.find(request.model_name, request.model_version)
+    return from_device(engine.arena, name, span, model.takes_cpu_inputs_only)
 
 
 def _to_array(engine: Engine, request: Request, name: str, value: Any) -> Array:
@@ -170,9 +168,7 @@ def _from_foreign(value: Any) -> Array:
 
 
 def _declared_type(engine: Engine, request: Request, name: str) -> str | None:
-    with engine.reactor.lock:
-        model = engine.catalog.find(request.model_name, request.model_version)
-    declared = model.contract.inputs.get(name)
+    declared = engine.find(request.model_name, request.model_version).inputs.get(name)
     return declared.dtype if declared else None
 
 

@@ -30,7 +30,7 @@ class Call(Waiter):
         self._open = open_calls
         self._responses: list[Response] = []
         self._timer: Timer | None = None
-        request.sink = self.deliver
+        request.answer_to(self.deliver)
 
     def limit(self, seconds: float) -> None:
         self._timer = self._reactor.timers.call_later(seconds, partial(self._expire, seconds))
@@ -61,6 +61,8 @@ class Call(Waiter):
     def take(self) -> Response:
         """The next response. Takes the lock, so no other holder of its tensors is in passing."""
         with self._reactor.lock:
+            if not self._responses:  # its wait has ended only because the runtime has
+                raise InferenceError("the runtime was closed", Code.UNAVAILABLE)
             response = self._responses.pop(0)
             self.ready = bool(self._responses)
             if self.window is not None:
@@ -75,12 +77,21 @@ class Call(Waiter):
         """Give up, if the call is still open. Takes the lock."""
         with self._reactor.lock:
             self._responses.clear()
-            if self in self._open:
-                try:
-                    self.abort(InferenceError("the request was cancelled", Code.CANCELLED))
-                except BaseException:
-                    self._reactor.repair(self.request.model_name)
-                    raise
+            self.cancel("the request was cancelled")
+
+    def close_soon(self) -> None:
+        """For a finalizer, which must take no lock."""
+        self._reactor.defer(self.close)
+
+    def cancel(self, why: str) -> None:
+        """End the call, if it is open, with an error that its caller can take. Takes the lock."""
+        with self._reactor.lock:
+            try:
+                self.abort(InferenceError(why, Code.CANCELLED))
+                self._reactor.review()
+            except BaseException:
+                self._reactor.repair(self.request.model_name)
+                raise
 
     def _expire(self, seconds: float) -> None:
         self.abort(timed_out(self.request.model_name, seconds))

@@ -1,29 +1,49 @@
-"""A runtime's working parts, without the conveniences: every face starts its requests here."""
+"""The only door to a runtime's working parts. Every face and every command comes through it.
+
+Its methods are safe from any thread. They take the runtime's lock themselves, and give out
+calls and plain snapshots, never the models or their instances.
+"""
 
 from __future__ import annotations
 
 import os
+import select
+import sys
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from pb_runtime import log
 from pb_runtime.arena.arena import SMALLEST_LIMIT, Arena
 from pb_runtime.arena.budget import default_limit
+from pb_runtime.arena.devices import recall
+from pb_runtime.arena.slab import Slab
 from pb_runtime.calls import Call
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.loading.catalog import STOP_SECONDS, Catalog
-from pb_runtime.loading.status import describe
+from pb_runtime.loading.catalog import STOP_SECONDS as STOP_SECONDS
+from pb_runtime.loading.catalog import Catalog
+from pb_runtime.loading.neighbours import NeighbourlyCatalog
+from pb_runtime.loading.poller import Poller
 from pb_runtime.loop.reactor import Reactor
+from pb_runtime.loop.signals import is_from_our_code, released
+from pb_runtime.models.readiness import can_serve, is_ready
 from pb_runtime.models.repair import interrupted, repair
+from pb_runtime.models.status import take_snapshot
+from pb_runtime.models.time_limit import time_limit
 from pb_runtime.options import Options
+from pb_runtime.repository import ModelSource
 from pb_runtime.request import Request
+from pb_runtime.snapshots import ModelInfo, ModelSnapshot
 from pb_runtime.window import Window
 
 if TYPE_CHECKING:
+    import asyncio
+
     from pb_runtime.loop.event_loops import EventLoops
 
 # A free page goes back to the kernel after one to two of these.
@@ -33,57 +53,50 @@ _DRAIN_SHARE = 0.8
 
 
 class Engine:
-    def __init__(
-        self,
-        roots: Sequence[Path],
-        arena_limit: int | None,
-        options: Options,
-        catalog: type[Catalog] = Catalog,
-    ) -> None:
+    def __init__(self, roots: Sequence[Path], arena_limit: int | None, options: Options) -> None:
         """Starts with no model loaded."""
+        _require_real_threads()
         limit = default_limit() if arena_limit is None else int(arena_limit)
         if limit < SMALLEST_LIMIT:
             raise ValueError(f"arena_limit is in bytes, and at least {SMALLEST_LIMIT}; got {limit}")
-        self.arena = Arena(limit)
+        self.arena = Arena(limit)  # it has a lock of its own, so a face puts its tensors there
+        self._log_user = object()
         try:
-            self.reactor = Reactor()
+            log.start_writing(self._log_user)
+            self._reactor = Reactor()
         except (OSError, RuntimeError) as error:  # no descriptor, or no thread
+            log.stop_writing(self._log_user, 0)
             raise InferenceError(f"cannot start a runtime: {error}", Code.UNAVAILABLE) from None
-        self.catalog = catalog(self.reactor, self.arena, roots, options)
+        kind = NeighbourlyCatalog if options.loads_neighbours else Catalog
+        self._catalog = kind(self._reactor, self.arena, roots, options)
         self._calls: set[Call] = set()
-        self.refusal = ""  # why it takes no more requests
+        self._refusal = ""  # why it takes no more requests
         self._trim_due = 0.0
-        with self.reactor.lock:
-            self.reactor.repair = self._repair
-            self.reactor.chores.add(self._trim)
+        with self._reactor.lock:
+            self._reactor.repair = self._repair
+            self._reactor.chores.add(self._trim)
         _engines().add(self)
 
-    @cached_property
-    def loops(self) -> EventLoops:
-        from pb_runtime.loop.event_loops import EventLoops  # asyncio is slow to import
-
-        return EventLoops(self.reactor)
-
     def require_open(self) -> None:
-        """Call this before taking any lock: in a forked child, one may be held for ever."""
-        if self.refusal:
-            raise InferenceError(self.refusal, Code.UNAVAILABLE)
+        if self._refusal:
+            raise InferenceError(self._refusal, Code.UNAVAILABLE)
+
+    # Requests.
 
     def start(self, request: Request, timeout: float | None = None) -> Call:
-        """Submit a request, or raise InferenceError. Takes the lock.
+        """Submit a request, or raise InferenceError.
 
-        Wait with `reactor.wait(call)` or `await loops.wait(call)`, then `call.take()`,
-        until a response is the last. A caller that stops early must `call.close()`.
+        Use `wait` or `wait_async`, and then `call.take()`, until a response is the last.
+        A caller that stops early must `call.close()`.
         """
-        call = Call(self.reactor, request, self._calls)
+        call = Call(self._reactor, request, self._calls)
         if request.is_decoupled:
             call.window = Window(request, self.arena.limit)
-        with self.reactor.lock:
-            if self.refusal:
-                self.require_open()
+        with self._reactor.lock:
+            self.require_open()
             try:
                 self._calls.add(call)
-                self.catalog.submit(request)
+                self._catalog.submit(request)
                 if timeout is not None and not call.ready:
                     call.limit(timeout)
             except InferenceError:
@@ -94,40 +107,134 @@ class Engine:
                 raise
         return call
 
+    def wait(self, call: Call) -> None:
+        """Block until `call` has a response to take."""
+        self._reactor.wait(call)
+
+    def wait_async(self, call: Call) -> asyncio.Future[None]:
+        """As `wait`, on the running event loop."""
+        return self._loops.wait(call)
+
     def give_up(self, request: Request) -> None:
         """Close the call of `request`, if it has one. For a caller that never got hold of it."""
-        with self.reactor.lock:
+        with self._reactor.lock:
             for call in [call for call in self._calls if call.request is request]:
                 call.close()
 
+    # What there is.
+
+    def find(self, name: str, version: int = -1) -> ModelInfo:
+        """The version that a request would go to, or InferenceError."""
+        with self._reactor.lock:
+            return self._catalog.find(name, version).info
+
+    def snapshot(self, name: str | None = None) -> dict[str, ModelSnapshot]:
+        """Every model that has been loaded or tried, or only the one of this name."""
+        with self._reactor.lock:
+            entries = self._catalog.entries
+            names = entries if name is None else entries.keys() & {name}
+            return {each: take_snapshot(entries[each]) for each in names}
+
+    def metrics(self) -> dict[str, Any]:
+        """The models' custom metrics."""
+        with self._reactor.lock:
+            return self._catalog.metrics.snapshot()
+
+    def is_ready(self, name: str, version: int = -1) -> bool:
+        """Whether a model, and each of its steps, can serve. Blocks for their `is_ready` hooks."""
+        return not self._refusal and can_serve(self._catalog.find, self._reactor, name, version)
+
     def status(self) -> dict[str, Any]:
-        """Blocks for the models' `is_ready` hooks."""
-        if self.refusal == _FORKED:
-            self.require_open()
-        models = describe(self.catalog)
-        with self.reactor.lock:
-            metrics = self.catalog.metrics.snapshot()
-        return {"models": models, "arena": self.arena.usage(), "metrics": metrics}
+        """As `Runtime.status`. Blocks for the models' `is_ready` hooks."""
+        with self._reactor.lock:
+            snapshots = self.snapshot()
+            latest = {name: entry.latest for name, entry in self._catalog.entries.items()}
+        models = {}
+        for name, model in snapshots.items():
+            state, reason = model.state, model.reason
+            if (
+                state == "READY"
+                and (loaded := latest[name])
+                and not is_ready(loaded, self._reactor)
+            ):
+                state, reason = "UNAVAILABLE", "its is_ready() does not return True"
+            models[name] = {
+                "state": state,
+                "reason": reason,
+                "versions": [version.info.version for version in model.versions],
+                "pids": [pid for version in model.versions for pid in version.pids],
+                "restarts": sum(version.restarts for version in model.versions),
+            }
+        return {
+            "models": models,
+            "arena": self.arena.usage(),
+            "metrics": self.metrics(),
+            "log": {"dropped": log.dropped_records()},
+        }
+
+    # Loading and unloading.
+
+    def discover(self, allow_empty: bool = False) -> dict[str, ModelSource]:
+        """The models that are on disk now."""
+        return self._catalog.discover(allow_empty)
+
+    def load_all(self, names: Iterable[str]) -> list[Future[None]]:
+        """Start loading models side by side."""
+        return self._catalog.load_all(names)
+
+    def load(
+        self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """Block until a model is loaded or reloaded, optionally from a JSON config and files."""
+        self._catalog.load(name, config, files)
+
+    def unload(self, name: str, steps_too: bool = False) -> list[Future[None]]:
+        """Take a model out of service now. The futures end when its stubs are gone."""
+        return self._catalog.unload(name, steps_too)
+
+    def poller(self, seconds: float) -> Poller:
+        """What keeps the models in step with their files, from its `start` to its `stop`."""
+        return Poller(self._catalog, seconds)
+
+    def time_limit(self, seconds: float | None, how: str) -> AbstractContextManager[None]:
+        """End every stub that is still busy after `seconds`. `how` goes in its error."""
+        return time_limit(self._catalog, self._reactor, seconds, how)
 
     def close(self, timeout: float = STOP_SECONDS, drain_streams: bool = False) -> None:
-        """Block until every stub is gone. Calls under way get most of `timeout` to finish."""
-        if self.refusal == _FORKED:
+        """Block until every stub is gone. Calls under way get most of `timeout` to finish.
+
+        A signal handler may call this, whatever its thread was doing here.
+        """
+        if self._refusal == _FORKED:
             return
-        started = time.monotonic()
-        with self.reactor.lock:
-            self.refusal = "the runtime is closed"
-            self._abort([c for c in self._calls if c.request.is_decoupled and not drain_streams])
-        try:
-            while self._calls and time.monotonic() < started + timeout * _DRAIN_SHARE:
-                time.sleep(0.005)
-        finally:
-            with self.reactor.lock:
-                self._abort(list(self._calls))
-            self.catalog.close(started + timeout)
-            self.reactor.close()
-            if "loops" in self.__dict__:
-                self.loops.close()
-            self.arena.close()
+        reactor, deadline = self._reactor, time.monotonic() + timeout
+        with released(self.arena.lock), released(reactor.lock) as was_held:
+            with reactor.lock:
+                self._refusal = "the runtime is closed"
+                reactor.give_way()
+                if was_held:
+                    reactor.is_torn = True
+                    self._rebuild(None, "the runtime was closed by a signal handler")
+                self._abort(
+                    [c for c in self._calls if c.request.is_decoupled and not drain_streams]
+                )
+            try:
+                reactor.wait_until(lambda: not self._calls, timeout * _DRAIN_SHARE)
+            finally:
+                with reactor.lock:
+                    self._abort(list(self._calls))
+                self._catalog.close(deadline)
+                reactor.close()
+                if "_loops" in self.__dict__:
+                    self._loops.close()
+                self.arena.close()
+                log.stop_writing(self._log_user, deadline)
+
+    @cached_property
+    def _loops(self) -> EventLoops:
+        from pb_runtime.loop.event_loops import EventLoops  # asyncio is slow to import
+
+        return EventLoops(self._reactor)
 
     def _abort(self, calls: list[Call]) -> None:
         for call in calls:
@@ -136,23 +243,56 @@ class Engine:
     def _trim(self) -> None:
         if (now := time.monotonic()) >= self._trim_due:
             self._trim_due = now + _TRIM_SECONDS
-            self.arena.trim_idle()
+            self._reactor.offload(self._give_back_memory, _recall_slabs)
+
+    def _give_back_memory(self) -> list[Slab]:
+        self.arena.trim_idle()
+        return self.arena.devices.retire_idle()
 
     def _repair(self, name: str | None) -> None:
-        names = repair(self.catalog, name)
+        """An exception has cut short a step under the lock; see `models/repair.py`."""
+        if not self._reactor.is_torn:
+            return self._rebuild(name, "")
+        # The step went on after a signal handler had closed the runtime in the middle of it.
+        if isinstance(error := sys.exc_info()[1], Exception) and is_from_our_code(error):
+            raise InferenceError(self._refusal, Code.UNAVAILABLE) from None
+
+    def _rebuild(self, name: str | None, why: str) -> None:
+        def error() -> InferenceError:
+            return InferenceError(why, Code.UNAVAILABLE) if why else interrupted()
+
+        names = repair(self._catalog, name, error)
         for call in [call for call in self._calls if call.request.model_name in names]:
             with suppress(Exception):  # its holder may be a scheduler that was replaced
-                call.abort(interrupted())
-        self.reactor.timers.rearm()
+                call.abort(error())
+        self._reactor.timers.rearm()
 
     def _disown(self) -> None:
-        self.refusal = _FORKED
-        self.reactor.lock = cast(Any, _ParentsLock())
-        for entry in self.catalog.entries.values():
+        self._refusal = _FORKED
+        self._reactor.lock = cast(Any, _ParentsLock())
+        for entry in self._catalog.entries.values():
             for model in entry.models():
-                for instance in model.instances:
+                for instance in model.pool.all():
                     if instance.stub is not None:
                         instance.stub.disown()
+
+
+def _recall_slabs(retired: list[Slab] | InferenceError) -> None:
+    if isinstance(retired, InferenceError):
+        log.log.error("cannot give idle memory back: %s", retired.message)
+    else:
+        recall(retired)
+
+
+def _require_real_threads() -> None:
+    monkey = sys.modules.get("gevent.monkey")
+    if not hasattr(select, "epoll") or (monkey and monkey.is_module_patched("threading")):
+        raise InferenceError(
+            "a runtime needs epoll and real threads, and gevent's or eventlet's monkey patching"
+            " has replaced them in this process. Use threads or asyncio here, as with `gunicorn -k"
+            " gthread`, or run `pb-runtime serve` beside it and call that over HTTP",
+            Code.UNSUPPORTED,
+        )
 
 
 _FORKED = (

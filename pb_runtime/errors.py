@@ -68,6 +68,23 @@ class ArenaFull(InferenceError):
     _default_code = Code.UNAVAILABLE
 
 
+# The kinds below are internal. A face that words a refusal in its own way knows it by its class.
+
+
+class NeedsStream(InferenceError):
+    """A decoupled model was asked for a single response."""
+
+    _default_code = Code.UNSUPPORTED
+
+
+class MissingInput(InferenceError):
+    _default_code = Code.INVALID_ARG
+
+
+class NotInRepository(InferenceError):
+    _default_code = Code.NOT_FOUND
+
+
 def restate(error: InferenceError, message: str = "", model: str = "") -> InferenceError:
     """Copy `error`, without the frames of its raise: they would pin arena blocks."""
     return type(error)(

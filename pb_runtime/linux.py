@@ -15,6 +15,7 @@ import os
 import struct
 import time
 from functools import cache
+from pathlib import Path
 
 # From the kernel's headers. They are the same on every processor that NumPy is built for.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -72,6 +73,22 @@ def unmap(address: int, size: int) -> None:
     _call("munmap", ctypes.c_void_p(address), ctypes.c_size_t(size))
 
 
+def discard_pages(address: int, size: int) -> None:
+    """Free the memory under part of a shared mapping. Unlike `mmap.madvise`, it frees the GIL."""
+    if _blocking_libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_REMOVE):
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+def private_bytes(pid: int) -> int:
+    """Resident memory, without the arena and mapped files; 0 once the process has gone."""
+    try:
+        _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
+    except (OSError, ValueError):
+        return 0
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+
 def _call_with_addresses(name: str, *arguments: int) -> int:
     getattr(_libc(), name).restype = ctypes.c_long
     return _call(name, *map(ctypes.c_long, arguments))
@@ -92,3 +109,8 @@ def _call(name: str, *arguments: object) -> int:
 def _libc() -> ctypes.PyDLL:
     # PyDLL keeps the GIL during a call, which is cheaper, and none of these calls blocks.
     return ctypes.PyDLL(None, use_errno=True)
+
+
+@cache
+def _blocking_libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)

@@ -21,6 +21,7 @@ class Options:
     strict: bool = False
     backend_directory: Path | None = None
     in_process: bool = False
+    loads_neighbours: bool = False  # a model beside the path is loaded when another needs it
     audit: bool = False  # stubs log what Triton would refuse
     stand_ins: Mapping[str, ModelSource] = field(default_factory=dict)  # these run in process
     queue_limit: int = 100_000  # for a model that sets none of its own

@@ -1,18 +1,47 @@
-"""One request on its way through the host, whichever face it came in by.
+"""One request in the host, whichever face it came in by: its states, and its way back.
 
-A request has one *holder* at a time (a queue, a running batch, an ensemble)
-and one *sink*, which gets its responses. The last response is the only final
-outcome: whatever follows it is dropped here.
+    state     its holder                  next
+    NEW       none; it is being routed    PARKED, COPYING, QUEUED, RUNNING
+    PARKED    a model that is loading     NEW, once the load has ended
+    COPYING   its model                   NEW, once its inputs have come from their GPU
+    QUEUED    a scheduler                 NEW, when it is chosen for a batch
+    RUNNING   a batch, or an ensemble     QUEUED if it is rescheduled; NEW if its stub never saw it
+    DONE      none                        nothing
+
+From every state, the last response leads to DONE. That is the request's only final outcome:
+whatever follows it is dropped here. The holder is whom a cancellation or a pause goes to.
+
+Each response goes back through these, of which the first two are rare:
+
+    1. `keeper`  stores the outputs that are a sequence's state
+    2. `order`   holds it until earlier requests have answered, for `preserve_ordering`
+    3. `gate`    is the model, which checks it against the config and counts the outcome
+    4. `sink`    is whoever asked: a caller's `Call`, a stub that made a BLS call, or an ensemble
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Final, Protocol
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.wire.codec import RequestData, Response
+
+NEW: Final = "NEW"
+PARKED: Final = "PARKED"
+COPYING: Final = "COPYING"
+QUEUED: Final = "QUEUED"
+RUNNING: Final = "RUNNING"
+DONE: Final = "DONE"
+
+_NEXT = {
+    NEW: (PARKED, COPYING, QUEUED, RUNNING),
+    PARKED: (NEW,),
+    COPYING: (NEW,),
+    QUEUED: (NEW,),
+    RUNNING: (QUEUED, NEW),
+}
 
 Sink = Callable[[Response], None]
 
@@ -30,6 +59,21 @@ class Holder(Protocol):
 
     def obstacles(self, request: Request) -> list[Collection[Request]]:
         """The ways in which `request` can move on; each needs all of its requests answered."""
+
+
+class Keeper(Protocol):
+    def keep(self, request: Request, response: Response) -> None:
+        """Take the state out of `response`, and then call `request.send_back`."""
+
+
+class Order(Protocol):
+    def hold(self, request: Request, response: Response) -> None:
+        """Call `request.deliver` once it is this response's turn."""
+
+
+class Gate(Protocol):
+    def release(self, request: Request, response: Response) -> None:
+        """Check `response`, and change it in place."""
 
 
 @dataclass(slots=True)
@@ -50,38 +94,44 @@ class StepTimes:
 
 @dataclass(slots=True, eq=False)
 class Request(RequestData):
-    sink: Sink = discard
+    state: str = NEW
     holder: Holder | None = None
+
+    keeper: Keeper | None = None
+    order: Order | None = None
+    gate: Gate | None = None
+    sink: Sink = discard
+
     priority: int = 0
     batch_size: int = 1
     shapes: object = None  # equal for requests that may share a batch
     caller: str = ""  # the model that waits for this request, if one does
-    done: bool = False
     cancelled: bool = False
     cancel_reason: InferenceError | None = None
     paused: bool = False
-    overrun: int = 0  # responses that have come since it was paused
     received_ns: int = 0
     started_ns: int = 0
     step_times: StepTimes | None = None  # if it is an ensemble's
 
-    def respond(self, response: Response) -> None:
-        sink = self.sink
-        if response.last:
-            self.done = True
-            self.sink = discard
-            self.holder = None
-            self.inputs = []  # an input that comes back as an output now has no other holder
-        sink(response)
+    @property
+    def done(self) -> bool:
+        return self.state is DONE
 
-    def fail(self, error: InferenceError) -> None:
-        self.respond(Response([], error=error))
+    @property
+    def label(self) -> str:
+        """The start of an error message about this request, as Triton's clients know it."""
+        return f"[request id: {self.request_id or '<id_unknown>'}] "
 
-    def fail_cancelled(self) -> None:
-        self.fail(self.cancellation())
+    # The way out.
 
-    def cancellation(self) -> InferenceError:
-        return self.cancel_reason or InferenceError("the request was cancelled", Code.CANCELLED)
+    def move_to(self, state: str, holder: Holder | None = None) -> None:
+        if self.state is not DONE:
+            assert state in _NEXT[self.state], f"a {self.state} request cannot become {state}"
+            self.state, self.holder = state, holder
+
+    def cut_loose(self) -> None:
+        """Forget the holder, whatever the state, because an interrupt has left it untrustworthy."""
+        self.holder = self.keeper = self.order = None
 
     def cancel(self, reason: InferenceError | None = None) -> None:
         if not self.cancelled:
@@ -93,11 +143,51 @@ class Request(RequestData):
     def pause(self, paused: bool) -> None:
         """Hold back, or let go, whoever sends this request's responses."""
         if paused != self.paused and not self.cancelled:
-            self.paused, self.overrun = paused, 0
+            self.paused = paused
             if self.holder is not None:
                 self.holder.throttle(self)
 
-    @property
-    def label(self) -> str:
-        """The start of an error message about this request, as Triton's clients know it."""
-        return f"[request id: {self.request_id or '<id_unknown>'}] "
+    # The way back.
+
+    def answer_to(self, sink: Sink) -> None:
+        """Whoever submits the request calls this first."""
+        self.sink = sink
+
+    def respond(self, response: Response) -> None:
+        if self.state is DONE:
+            return
+        if response.last:
+            self.state, self.holder = DONE, None
+            self.inputs = []  # an input that comes back as an output now has no other holder
+        if self.keeper is None:
+            self.send_back(response)
+        else:
+            self.keeper.keep(self, response)
+
+    def send_back(self, response: Response) -> None:
+        if self.order is None:
+            self.deliver(response)
+        else:
+            self.order.hold(self, response)
+
+    def deliver(self, response: Response) -> None:
+        if self.gate is not None:
+            self.gate.release(self, response)
+        sink = self.sink
+        if response.last:
+            self.sink = discard  # the sink refers to this request, and a cycle would pin blocks
+        sink(response)
+
+    def fail(self, error: InferenceError) -> None:
+        self.respond(Response([], error=error))
+
+    def fail_cancelled(self) -> None:
+        self.fail(self.cancellation())
+
+    def abort(self, error: InferenceError) -> None:
+        """Fail it now, without waiting for a model that is running it to notice."""
+        self.cancel(error)
+        self.fail(error)
+
+    def cancellation(self) -> InferenceError:
+        return self.cancel_reason or InferenceError("the request was cancelled", Code.CANCELLED)

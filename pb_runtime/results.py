@@ -6,13 +6,17 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from pb_runtime import log
 from pb_runtime.arena.block import Array, Block
 from pb_runtime.calls import Call
 from pb_runtime.engine import Engine
 from pb_runtime.errors import restate
+from pb_runtime.request import Request
 from pb_runtime.wire import device
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.device_array import DeviceArray
+
+_LOG_SECONDS = 0.2
 
 
 class Result(Mapping[str, Array]):
@@ -46,6 +50,12 @@ class Result(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"Result({self._arrays!r})"
+
+
+def let_log_catch_up(request: Request) -> None:
+    """A blocking call returns after its model's log lines, unless that would take long."""
+    if log.busy_logs and not request.cancelled:
+        log.catch_up(request.model_name, _LOG_SECONDS)
 
 
 def to_result(response: Response, request_id: str, aliased: Collection[Block]) -> Result:
@@ -86,16 +96,20 @@ class _Stream:
 
     def __del__(self) -> None:
         if not self._ended:
-            self._engine.reactor.defer(self._call.close)
+            self._call.close_soon()
 
     def _close(self) -> None:
         if not self._ended:
             self._call.close()
             self._ended = True
 
+    def _after_last(self) -> None: ...
+
     def _take(self) -> Result | None:
         response = self._call.take()
         self._ended |= response.last
+        if response.last:
+            self._after_last()
         if response.empty:
             return None
         return to_result(response, self._call.request.request_id, self._aliased)
@@ -109,7 +123,7 @@ class Stream(_Stream):
         try:
             while not self._ended:
                 if not self._call.ready:
-                    self._engine.reactor.wait(self._call)
+                    self._engine.wait(self._call)
                 if (result := self._take()) is not None:
                     return result
         except BaseException:
@@ -120,6 +134,9 @@ class Stream(_Stream):
     def close(self) -> None:
         self._close()
 
+    def _after_last(self) -> None:
+        let_log_catch_up(self._call.request)
+
 
 class AsyncStream(_Stream):
     def __aiter__(self) -> AsyncStream:
@@ -129,7 +146,7 @@ class AsyncStream(_Stream):
         try:
             while not self._ended:
                 if not self._call.ready:
-                    await self._engine.loops.wait(self._call)
+                    await self._engine.wait_async(self._call)
                 if (result := self._take()) is not None:
                     return result
         except BaseException:

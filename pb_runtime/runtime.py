@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
+from pb_runtime import log
 from pb_runtime.arena.block import Array, Block
 from pb_runtime.arguments import CallOptions, make_request
-from pb_runtime.engine import Engine
+from pb_runtime.engine import STOP_SECONDS, Engine
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.loading.catalog import STOP_SECONDS
 from pb_runtime.loop.threads import require_all
 from pb_runtime.options import Options
 from pb_runtime.repository.discovery import absolute
 from pb_runtime.request import Request
-from pb_runtime.results import AsyncStream, Result, Stream, to_result
+from pb_runtime.results import AsyncStream, Result, Stream, let_log_catch_up, to_result
 from pb_runtime.tensors import empty_on_device
 from pb_runtime.wire.device_array import DeviceArray
 from pb_runtime.wire.tensor import check_empty
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 __all__ = ["Result", "Runtime"]
+
+# How long a load may wait for prompt log handlers to see what it has logged.
+_LOG_SECONDS = 1.0
 
 AnyStream = TypeVar("AnyStream", Stream, AsyncStream)
 Inputs = Mapping[str, Any]  # whatever NumPy can make an array of, or an array on a GPU
@@ -85,7 +88,8 @@ class Runtime:
         self._closer.atexit = False
         atexit.register(engine.close)
         try:
-            require_all(engine.catalog.load_all(engine.catalog.discover()))
+            require_all(engine.load_all(engine.discover()))
+            log.catch_up(None, _LOG_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -93,20 +97,24 @@ class Runtime:
     def infer(self, model: str, inputs: Inputs, **options: Unpack[CallOptions]) -> Result:
         """Run one request and return its outputs, or raise InferenceError."""
         request, aliased = make_request(self._engine, model, inputs, options)
-        call = self._engine.start(request, request.timeout / 1e6 or None)
         try:
-            self._engine.reactor.wait(call)
-        except BaseException:
-            call.close()
+            call = self._engine.start(request, request.timeout / 1e6 or None)
+            self._engine.wait(call)
+            response = call.take()
+        except InferenceError:
             raise
-        return to_result(call.take(), request.request_id, aliased)
+        except BaseException:
+            self._engine.give_up(request)
+            raise
+        let_log_catch_up(request)
+        return to_result(response, request.request_id, aliased)
 
     async def ainfer(self, model: str, inputs: Inputs, **options: Unpack[CallOptions]) -> Result:
         """As `infer`. Cancelling the task cancels the request."""
         request, aliased = make_request(self._engine, model, inputs, options)
         call = self._engine.start(request, request.timeout / 1e6 or None)
         try:
-            await self._engine.loops.wait(call)
+            await self._engine.wait_async(call)
         except BaseException:
             call.close()
             raise
@@ -160,17 +168,21 @@ class Runtime:
         If that fails, this raises, and the model that was loaded before goes on serving.
         """
         self._engine.require_open()
-        self._engine.catalog.load(name)
+        try:
+            self._engine.load(name)
+        finally:
+            log.catch_up(None, _LOG_SECONDS)
 
     def unload(self, name: str) -> None:
         """Refuse new requests for a model, let the others finish, and stop its processes."""
         self._engine.require_open()
-        if name not in self._engine.catalog.entries:
+        if not self._engine.snapshot(name):
             raise InferenceError(f"there is no model '{name}' to unload", Code.NOT_FOUND)
-        wait(self._engine.catalog.unload(name))
+        wait(self._engine.unload(name))
+        log.catch_up(None, _LOG_SECONDS)
 
     def status(self) -> dict[str, Any]:
-        """The `models`, the `arena` and the models' `metrics`, as data that `json` can write."""
+        """The `models`, `arena`, `metrics` and `log`, as data that `json` can write."""
         return self._engine.status()
 
     def close(self, timeout: float = STOP_SECONDS) -> None:

@@ -1,4 +1,4 @@
-"""The host's ways into and out of the arena. These copy, so callers avoid holding the lock."""
+"""The host's ways into and out of the arena. They may block, so none runs under the lock."""
 
 from __future__ import annotations
 
@@ -76,6 +76,10 @@ def empty_on_device(
     block = arena.devices.allocate(size, ordinal)
     block.may_alias = True
     return DeviceArray(device.empty(WireTensor("", type_name, shape, size, block)))
+
+
+def any_on_device(tensors: list[WireTensor]) -> bool:
+    return any(tensor.slab() is not None for tensor in tensors)
 
 
 def move_to_cpu(arena: Arena, tensors: list[WireTensor]) -> None:

@@ -1,14 +1,39 @@
-"""Back-pressure: a stream's sender is paused while too many of its responses are unread."""
+"""Back-pressure: a stream's sender is paused while too many of its responses are unread.
+
+Where a pause could deadlock, or the sender cannot wait, responses pile up to a limit instead.
+A stream that passes that limit is cancelled, and no other is harmed.
+"""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 
+from pb_runtime.errors import Code, InferenceError
 from pb_runtime.request import Request
 from pb_runtime.wire.codec import Response
+from pb_runtime.wire.tensor import WireTensor
 
 MOST_RESPONSES = 256
 MOST_BYTES = 16 << 20
+# Of the heap, for a stream that cannot be paused. Its blocks count against the arena's own limit.
+MOST_HELD_BYTES = 256 << 20
+# What one stub's streams may send past their pauses, together.
+MOST_BYTES_PAST_PAUSE = 64 << 20
+OBJECT_BYTES = 256  # about what a response or a tensor takes besides its data
+
+
+def heap_bytes(tensors: Iterable[WireTensor], parameters: str) -> int:
+    inside = sum(OBJECT_BYTES + (t.nbytes if type(t.data) is bytes else 0) for t in tensors)
+    return OBJECT_BYTES + inside + len(parameters)
+
+
+def too_far_behind(model: str, limit: int) -> InferenceError:
+    return InferenceError(
+        f"a stream of model '{model}' was cancelled, because more than {limit:,} bytes of its"
+        " responses were unread, and holding it back would have stalled other work",
+        Code.CANCELLED,
+    )
 
 
 class Window:
@@ -17,13 +42,19 @@ class Window:
         self._most_bytes = min(MOST_BYTES, arena_limit // 8)
         self._sizes: deque[int] = deque()
         self._bytes = 0
-        self._bounded = True
+        self._may_pause = True
 
     def add(self, response: Response) -> None:
-        size = sum(tensor.nbytes for tensor in response.outputs)
+        if self._may_pause:
+            size = sum(tensor.nbytes for tensor in response.outputs) + len(response.parameters)
+        else:
+            size = heap_bytes(response.outputs, response.parameters)
         self._sizes.append(size)
         self._bytes += size
-        if self._bounded and (len(self._sizes) >= MOST_RESPONSES or self._bytes > self._most_bytes):
+        if not self._may_pause:
+            if self._bytes > MOST_HELD_BYTES:
+                self._request.abort(too_far_behind(self._request.model_name, MOST_HELD_BYTES))
+        elif len(self._sizes) >= MOST_RESPONSES or self._bytes > self._most_bytes:
             self._request.pause(True)
 
     def take(self, count: int = 1) -> None:
@@ -33,5 +64,8 @@ class Window:
             self._request.pause(False)
 
     def lift(self) -> None:
-        self._bounded = False
-        self._request.pause(False)
+        """Pause it no more."""
+        if self._may_pause:
+            self._may_pause = False
+            self._sizes, self._bytes = deque([0] * len(self._sizes)), 0
+            self._request.pause(False)

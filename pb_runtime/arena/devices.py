@@ -7,7 +7,6 @@ undefined, so an idle one is recalled from its stubs, and goes with the last loa
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -22,8 +21,7 @@ from pb_runtime.arena.slab import Slab, exported
 from pb_runtime.errors import ArenaFull, Code, InferenceError
 from pb_runtime.gpu import driver
 from pb_runtime.gpu.driver import NO_IPC, OUT_OF_MEMORY, Allocation, DeviceError
-
-log = logging.getLogger("pb_runtime")
+from pb_runtime.log import log
 
 _ALIGNMENT = 256  # what cudaMalloc gives, and what DLPack asks for
 _GRAIN = 2 << 20  # CUDA packs smaller allocations together, and would export their neighbours too
@@ -87,10 +85,10 @@ class DevicePool:
             self._reclaim()
             return sum(space.used for space in self._spaces.values())
 
-    def trim_idle(self) -> None:
-        """Give up the slabs that have stayed empty since the previous call."""
+    def retire_idle(self) -> list[Slab]:
+        """Give up the slabs that have stayed empty since the previous call, for `recall`."""
         if not self._lock.acquire(False):  # its holder may be waiting for the device
-            return
+            return []
         try:
             self._reclaim()
             retired = [space.slab for space in self._spaces.values() if space.idle]
@@ -102,8 +100,7 @@ class DevicePool:
             self._lock.release()
         for slab in retired:
             self._budget.refund(slab.size)
-            for borrower in list(slab.borrowers):
-                borrower.recall(slab)
+        return retired
 
     def close(self) -> None:
         """Let go of every slab. Those that still have views live on until the last one goes."""
@@ -194,6 +191,13 @@ class DevicePool:
         self._ipc_works = True
         exported[handle] = allocation
         return allocation, handle
+
+
+def recall(slabs: list[Slab]) -> None:
+    """Have the stubs close slabs that were retired. Call it under the runtime's lock."""
+    for slab in slabs:
+        for borrower in list(slab.borrowers):
+            borrower.recall(slab)
 
 
 def _take(spaces: list[_Space], length: int) -> tuple[_Space, int] | None:

@@ -45,7 +45,7 @@ class _Copy:
 
     def __init__(self, blocks: list[Viewable]) -> None:
         self.blocks = blocks  # so that none of them is reused before the fork
-        base = ctypes.addressof(ctypes.c_char.from_buffer(blocks[0].segment.memory))
+        base = blocks[0].segment.start_address
         start = blocks[0].offset // mmap.PAGESIZE * mmap.PAGESIZE
         self._original = base + start
         self._size = max(map(_end_of_pages, blocks)) - start

@@ -6,6 +6,7 @@ until the last array that views it is gone.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 
@@ -13,6 +14,8 @@ from pb_runtime import linux
 
 OFFSET_BITS = 40
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
+# The kernel locks a file while it reserves or discards pages, so others get a turn this often.
+_STEP = 16 << 20
 
 
 class Segment:
@@ -40,13 +43,19 @@ class Segment:
             raise
         return cls(segment_id, fd)
 
+    @property
+    def start_address(self) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+
     def reserve(self, offset: int, size: int) -> None:
         """Back a range with pages now, so that a shortage is an OSError and not a SIGBUS."""
-        os.posix_fallocate(self.fd, offset, size)
+        for start, length in _steps(offset, size):
+            os.posix_fallocate(self.fd, start, length)
 
     def discard(self, offset: int, size: int) -> None:
         """Give a range's pages back to the kernel."""
-        self.memory.madvise(mmap.MADV_REMOVE, offset, size)
+        for start, length in _steps(offset, size):
+            linux.discard_pages(self.start_address + start, length)
 
     def close(self) -> None:
         """Close the descriptor. The mapping stays usable."""
@@ -55,3 +64,8 @@ class Segment:
             os.close(fd)
 
     __del__ = close
+
+
+def _steps(offset: int, size: int) -> list[tuple[int, int]]:
+    end = offset + size
+    return [(start, min(_STEP, end - start)) for start in range(offset, end, _STEP)]

@@ -7,11 +7,10 @@ returned and every request is answered, because both sides use the flags there.
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pb_runtime.arena.block import Block
 from pb_runtime.request import Request
-from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import (
     CANCELLED_AT,
     PAUSED_AT,
@@ -20,8 +19,14 @@ from pb_runtime.wire.structs import (
     RELEASE_RESCHEDULE,
 )
 
-if TYPE_CHECKING:
-    from pb_runtime.host.session import Session
+
+class Runner(Protocol):
+    """The session with the stub that runs the batch."""
+
+    def throttle(self, request: Request) -> None: ...
+
+    def blocking_calls(self) -> set[Request]:
+        """The BLS calls that keep the stub's event loop standing still."""
 
 
 class Batch:
@@ -36,19 +41,19 @@ class Batch:
         "session",
     )
 
-    def __init__(self, session: Session, requests: list[Request], block: Block) -> None:
+    def __init__(self, session: Runner, requests: list[Request], block: Block | None) -> None:
         self.session = session
         self.requests = requests
-        self.block = block
+        self.block = block  # None while the batch waits for room, and if it never found any
         self.running = True
         self.has_dropped_inputs = False
         self.compute_ns = 0
         self.calls: set[Request] = set()  # the BLS calls that this execute() has open
         # A rescheduled request's sender reads its old flags until the new ones reach it.
-        self.previous: list[Block] = []
+        self.previous: dict[int, Block | None] = {}
 
     def was_received(self, request: Request) -> bool:
-        return self.block.segment.memory[self.block.offset + request.offset + RECEIVED_AT] != 0
+        return self._flag(request, RECEIVED_AT) != 0
 
     def drop_inputs(self) -> None:
         """They will not be sent again, so one that the model is done with can hold an output."""
@@ -59,13 +64,13 @@ class Batch:
                     request.inputs = []
 
     def wants_reschedule(self, request: Request) -> bool:
-        flags = self.block.segment.memory[self.block.offset + request.offset + RELEASE_FLAGS_AT]
-        return flags == RELEASE_RESCHEDULE
+        return self._flag(request, RELEASE_FLAGS_AT) == RELEASE_RESCHEDULE
 
     def write_flags(self, request: Request) -> None:
-        memory, start = self.block.segment.memory, self.block.offset + request.offset
-        memory[start + CANCELLED_AT] = request.cancelled
-        memory[start + PAUSED_AT] = request.paused
+        if self.block is not None:
+            memory, start = self.block.segment.memory, self.block.offset + request.offset
+            memory[start + CANCELLED_AT] = request.cancelled
+            memory[start + PAUSED_AT] = request.paused
 
     def cancel(self, request: Request) -> None:
         self.throttle(request)
@@ -86,8 +91,11 @@ class Batch:
 
     def throttle(self, request: Request) -> None:
         self.write_flags(request)
-        if not request.paused:
-            self.session.messenger.ring(doorbell.WAKE)
+        self.session.throttle(request)
 
     def obstacles(self, request: Request | None = None) -> list[Collection[Request]]:
-        return [self.calls | self.session.bls.blocking if self.running else ()]
+        return [self.calls | self.session.blocking_calls() if self.running else ()]
+
+    def _flag(self, request: Request, at: int) -> int:
+        block = self.block
+        return 0 if block is None else block.segment.memory[block.offset + request.offset + at]

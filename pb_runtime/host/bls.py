@@ -4,60 +4,76 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from pb_runtime import tensors
+from pb_runtime.arena.block import Block
 from pb_runtime.errors import InferenceError, restate
 from pb_runtime.gpu import driver
 from pb_runtime.host.batch import Batch
+from pb_runtime.host.messenger import Messenger
+from pb_runtime.loop.workers import Line
 from pb_runtime.request import Request
+from pb_runtime.tensors import any_on_device, move_to_cpu, move_to_device
 from pb_runtime.window import Window
+from pb_runtime.wire import codec, doorbell
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import MEMORY_ANY, MEMORY_CPU, WireError
+from pb_runtime.wire.tensor import WireTensor
 
-if TYPE_CHECKING:
-    from pb_runtime.host.session import Session
+
+class Caller(Protocol):
+    """The model that makes the calls."""
+
+    model_name: str
+
+    def infer(self, request: Request) -> None:
+        """Submit a BLS request, or raise InferenceError."""
 
 
 @dataclass(slots=True)
-class _Call:
+class _OpenCall:
     request: Request
     parent: Batch | None
-    window: Window | None
+    thread: int  # the stub's, which made it
+    window: Window | None = None
+    moves: Line | None = None  # of its outputs, to the memory that the caller prefers
 
 
 class BlsCalls:
     """Calls are known by the stub's own tokens."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, messenger: Messenger, caller: Caller) -> None:
         self.blocking: set[Request] = set()
-        self._session = session
-        self._open: dict[int, _Call] = {}
-        self._streams: dict[int, _Call] = {}
+        self._messenger = messenger
+        self._caller = caller
+        self._open: dict[int, _OpenCall] = {}
+        self._streams: dict[int, _OpenCall] = {}
 
     def requests(self) -> list[Request]:
         return [call.request for call in self._open.values()]
 
-    def start(self, request: Request, parent: Batch | None) -> None:
-        session, token = self._session, request.token
+    def start(self, request: Request, parent: Batch | None, thread: int) -> None:
+        token = request.token
         if token in self._open:
             raise WireError(f"BLS call {token} is already open")
-        call = self._open[token] = _Call(request, parent, None)
+        call = self._open[token] = _OpenCall(request, parent, thread)
         if request.is_decoupled:
-            call.window = Window(request, session.arena.limit)
+            call.window = Window(request, self._messenger.arena.limit)
             self._streams[token] = call
+        if request.preferred_memory != MEMORY_ANY:
+            call.moves = Line(self._messenger.offload)
         if self._streams:
             self._untangle(call)
         if request.is_blocking:
             self.blocking.add(request)
-        request.caller = session.owner.model_name
-        request.sink = partial(self._forward, token, call)
+        request.caller = self._caller.model_name
+        request.answer_to(partial(self._receive, token, call))
         if parent is not None:
             parent.calls.add(request)
             if parent.is_abandoned():
                 return request.fail_cancelled()
         try:
-            session.owner.infer(request)
+            self._caller.infer(request)
         except InferenceError as error:
             prefix = f"Model {request.model_name} - Error when running inference: "
             request.fail(restate(error, prefix + error.message))
@@ -76,44 +92,61 @@ class BlsCalls:
         for request in self.requests():
             request.cancel()
 
-    def _untangle(self, call: _Call) -> None:
-        """Stop throttling calls of one execute() to one model.
+    def _untangle(self, call: _OpenCall) -> None:
+        """Stop pausing the calls to one model that have one reader.
 
-        The caller may read the later one first, while the callee is held back on the earlier.
+        It may read the later one first, while the callee is held back on the earlier. Each thread
+        of a decoupled model reads its own calls, and may be relaying them to a slow client.
         """
+        is_plain = call.parent is not None and not call.parent.requests[0].is_decoupled
         for other in self._streams.values():
             same_model = other.request.model_name == call.request.model_name
-            if other is not call and other.parent is call.parent and same_model:
+            same_reader = other.parent is call.parent and (is_plain or other.thread == call.thread)
+            if other is not call and same_model and same_reader:
                 for window in (other.window, call.window):
                     if window is not None:
                         window.lift()
 
-    def _prefer(self, request: Request, response: Response) -> None:
-        """Move the outputs to where the caller wants them, unless there is no such GPU."""
-        arena, device = self._session.arena, request.preferred_device_id
-        try:
-            if request.preferred_memory == MEMORY_CPU:
-                tensors.move_to_cpu(arena, response.outputs)
-            elif device < driver.current().count():
-                tensors.move_to_device(arena, response.outputs, device)
-        except InferenceError as error:
-            response.outputs, response.error = [], restate(error)
+    def _receive(self, token: int, call: _OpenCall, response: Response) -> None:
+        response.token = token
+        if call.window is not None and not response.last:
+            call.window.add(response)
+        if call.moves is None:
+            return self._forward(token, call, response, None)
+        stays = call.request.preferred_memory == MEMORY_CPU and not any_on_device(response.outputs)
+        move = None if stays else partial(self._move, call.request, response.outputs)
+        call.moves.add(partial(self._forward, token, call, response), move)
 
-    def _forward(self, token: int, call: _Call, response: Response) -> None:
+    def _move(self, request: Request, outputs: list[WireTensor]) -> None:
+        """On a worker: put the outputs where the caller wants them, if there is such a GPU."""
+        arena, device = self._messenger.arena, request.preferred_device_id
+        if request.preferred_memory == MEMORY_CPU:
+            move_to_cpu(arena, outputs)
+        elif device < driver.current().count():
+            move_to_device(arena, outputs, device)
+
+    def _forward(
+        self, token: int, call: _OpenCall, response: Response, failure: InferenceError | None
+    ) -> None:
         if self._open.get(token) is not call:
             return
-        if call.request.preferred_memory != MEMORY_ANY:
-            self._prefer(call.request, response)
-        response.token = token
-        if call.window is not None:
-            call.window.add(response)
-        if self._session.send_response(response) and not response.last:
-            return
-        request = call.request
+        if failure is not None:
+            response.outputs, response.error = [], failure
+        message = codec.encode_response(response, self._messenger.lend)
+        late = None if response.last else partial(self._sent_late, token, call)
+        self._messenger.send(doorbell.RESPONSES, token, message, late)
+        if response.last:
+            self._close(token, call)
+
+    def _sent_late(self, token: int, call: _OpenCall, room: Block | InferenceError) -> None:
+        """A response that finds no room ends its call."""
+        if isinstance(room, InferenceError) and self._open.get(token) is call:
+            self._close(token, call)
+            call.request.cancel()
+
+    def _close(self, token: int, call: _OpenCall) -> None:
         del self._open[token]
         self._streams.pop(token, None)
-        self.blocking.discard(request)
+        self.blocking.discard(call.request)
         if call.parent is not None:
-            call.parent.calls.discard(request)
-        if not response.last:
-            request.cancel()
+            call.parent.calls.discard(call.request)

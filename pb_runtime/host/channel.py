@@ -9,9 +9,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Protocol
 
+from pb_runtime.log import log
 from pb_runtime.loop.reactor import NOTHING_EXPECTED, Reactor
 from pb_runtime.wire.doorbell import MAX_DATAGRAM
 from pb_runtime.wire.mailbox import Mailbox
+from pb_runtime.wire.structs import WireError
 
 _MOST_READS = 64
 # Well above a full request queue, which an async model that holds the GIL can leave unread.
@@ -27,10 +29,10 @@ def socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, sock
 class Peer(Protocol):
     def stopped_reading(self) -> None: ...
 
-    def talked_nonsense(self, error: Exception) -> None: ...
+    def talked_nonsense(self, error: WireError) -> None: ...
 
     def interrupted(self) -> None:
-        """A datagram may be lost, or half handled."""
+        """An exception that is not the stub's fault has left a datagram lost or half handled."""
 
 
 class Channel:
@@ -75,8 +77,10 @@ class Channel:
         try:
             while self._open and (datagram := self._read()):
                 self._deliver(datagram)
-        except Exception as error:
+        except WireError as error:
             self._peer.talked_nonsense(error)
+        except Exception as error:  # its requests must get their outcomes all the same
+            log.exception("internal error while reading a stub that has exited", error)
 
     def close(self) -> None:
         self._open = False
@@ -98,7 +102,7 @@ class Channel:
                 self._on_datagram(datagram)
             else:
                 self._serve_socket()
-        except Exception as error:
+        except WireError as error:
             self._peer.talked_nonsense(error)
         except BaseException:
             self._peer.interrupted()
@@ -124,7 +128,7 @@ class Channel:
 
     def _deliver(self, datagram: bytes) -> bool:
         assert self._mailbox is not None
-        return bool(bell := self._mailbox.open(datagram)) and self._on_datagram(bell)
+        return bool(doorbell := self._mailbox.open(datagram)) and self._on_datagram(doorbell)
 
     def _read(self) -> bytes | None:
         while True:
@@ -144,7 +148,9 @@ class Channel:
                 self._socket.sendmsg([datagram], [rights], socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return False
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # not the system's: a signal handler's TimeoutError, say
+                raise
             # The peer is dead or has missed a message. Either way, reading now finds the end.
             self._socket.shutdown(socket.SHUT_RDWR)
         return True

@@ -10,11 +10,9 @@ Booting blocks, so each boot has a thread; everything else runs under the lock.
 from __future__ import annotations
 
 import enum
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -24,10 +22,9 @@ from pb_runtime.host.batch import Batch
 from pb_runtime.host.process import Interpreter
 from pb_runtime.host.session import Reply
 from pb_runtime.host.stub import Stub
+from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.request import Request
-
-log = logging.getLogger("pb_runtime")
 
 # Seconds before the next boot, by the number of failures in a row. A crashing request must not
 # keep the model from others for long; a model that cannot boot can wait.
@@ -127,20 +124,14 @@ class Instance:
         self._prepare = other._prepare
         self._boot_after(0)
 
-    def execute(self, requests: list[Request]) -> bool:
-        """Run a batch. If the arena cannot take it, fail its requests and return False."""
+    def execute(self, requests: list[Request]) -> None:
         assert self.stub is not None
         try:
             self.stub.session.execute(requests)
             self.free -= 1
-        except InferenceError as error:
-            for request in requests:
-                request.fail(restate(error))
-            return False
         except BaseException:  # Ctrl-C: the batch may be half sent, and only an exit settles that
             self.distrust(StubCrashed(f"{self.stub.name} was interrupted"), has_state=True)
             raise
-        return True
 
     def has_work(self) -> bool:
         session = self.stub and self.stub.session
@@ -155,8 +146,7 @@ class Instance:
     def notify(self, hook: str, **arguments: Any) -> None:
         """Have the model run one of its optional hooks, after the work that it has now."""
         if self.state is State.READY and self.stub is not None and hook in self.stub.hooks:
-            with suppress(InferenceError):
-                self.stub.session.call(hook, arguments)
+            self.stub.session.call(hook, arguments)
 
     def obstacles(self) -> list[Collection[Request]]:
         """The ways in which this instance can become free."""
@@ -175,21 +165,25 @@ class Instance:
             if stub is None:
                 return
             stub.note_descendants()
-            for request, _ in list(stub.session.open.values()):
-                request.cancel()
+            stub.session.cancel_all()
         verdict = self._stopped_error()
         if was is State.STOPPED:  # an earlier stop is under way, perhaps in finalize()
             return stub.end(verdict, grace=max(deadline - time.monotonic(), 0))
-        patience = min(deadline, time.monotonic() + _CANCEL_GRACE)
-        while was is State.READY and stub.session.running and time.monotonic() < patience:
-            time.sleep(0.005)
-        if was is not State.READY or stub.session.running:
+        if was is not State.READY or not self._wait_for_execute(stub, deadline):
             return stub.end(verdict)
         try:
             stub.call("finalize", max(deadline - time.monotonic(), 0))
         except InferenceError as error:
-            log.error("finalize() of model '%s' failed: %s", self.model_name, error)
+            log.error(
+                "finalize() of model '%s' failed: %s", self.model_name, error, event="finalize"
+            )
         stub.end(verdict, grace=max(deadline - time.monotonic(), 0))
+
+    def _wait_for_execute(self, stub: Stub, deadline: float) -> bool:
+        """Say whether execute() has returned. With the books torn, finalize() just follows it."""
+        seconds = min(deadline - time.monotonic(), _CANCEL_GRACE)
+        reactor = self._reactor
+        return reactor.is_torn or reactor.wait_until(lambda: not stub.session.running, seconds)
 
     # The stub's owner.
 
@@ -197,7 +191,8 @@ class Instance:
         if self.state is State.READY:
             self._crashes = 0
             self.free += 1
-            self.on_executed(batch)
+            if batch.block is not None:
+                self.on_executed(batch)
             self.listener.batch_done(self, batch)
 
     def infer(self, request: Request) -> None:

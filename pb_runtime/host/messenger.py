@@ -1,7 +1,8 @@
 """How messages and blocks cross between the host and one stub, whatever they mean.
 
 A stub hears of a segment or a slab before any handle in it, and each block that
-a message names is on loan before the doorbell rings.
+a message names is on loan before the doorbell rings. Messages go in the order in which they were
+sent: if one must wait for a worker to reserve its pages, the later ones wait behind it.
 """
 
 from __future__ import annotations
@@ -9,14 +10,17 @@ from __future__ import annotations
 import struct
 import sys
 from collections import deque
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK, Segment
 from pb_runtime.arena.slab import Slab
-from pb_runtime.errors import ArenaFull, InferenceError
+from pb_runtime.errors import InferenceError
 from pb_runtime.host.ledger import Ledger
+from pb_runtime.loop.workers import Offload
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.mailbox import ANSWER_BLOCK_AT, BATCH_BLOCK_AT, OUTBOX_AT, Mailbox
 from pb_runtime.wire.structs import CALLERS_OWN, SHARED, Doorbell, SlabShm, WireError
@@ -29,21 +33,35 @@ class Send(Protocol):
     def __call__(self, datagram: bytes, fd: int = -1) -> None: ...
 
 
+# Hears how a message that could not go at once has ended: in its block, or with no room for it.
+Late = Callable[[Block | InferenceError], None]
+
+
+class _Waiting(NamedTuple):
+    kind: int
+    token: int
+    message: bytes
+    lent: list[Block]
+    late: Late | None
+
+
 class Messenger:
-    def __init__(self, arena: Arena, send: Send) -> None:
+    def __init__(self, arena: Arena, outbox: Segment, send: Send, offload: Offload) -> None:
+        self.arena = arena
+        self.offload = offload
         self.ledger = Ledger()
         self.lent: list[Block] = []  # named by the message that is being encoded
-        self.outbox = arena.open_outbox()
-        self.mailbox = Mailbox(self.outbox.memory, is_host=True)
-        self._arena = arena
+        self.outbox = outbox
+        self.mailbox = Mailbox(outbox.memory, is_host=True)
         self._send = send
         self._closed = False
         self._messages_read = 0
         self._segments_sent = 0
-        # A small message goes in a tray if the last one has let go of it: that needs no allocation.
+        self._waiting: deque[_Waiting] = deque()
+        # Two fixed blocks in the stub's segment spare most messages an allocation.
         self._batch_block = self._fixed_block(BATCH_BLOCK_AT, ANSWER_BLOCK_AT)
         self._answer_block = self._fixed_block(ANSWER_BLOCK_AT, OUTBOX_AT)
-        self._send_segment(self.outbox)
+        self._send_segment(outbox)
 
     def lend(self, tensor: WireTensor) -> int:
         """Note that the next message names a tensor's block; say if someone else holds it too."""
@@ -52,34 +70,24 @@ class Messenger:
         self.lent.append(tensor.data)
         return shared and (CALLERS_OWN if tensor.data.may_alias else SHARED)
 
-    def send_batch(self, message: bytes) -> Block:
-        """Send a batch, or raise ArenaFull. The caller holds the block while it is in use."""
-        is_free = sys.getrefcount(self._batch_block) == 2
-        block = self._write(message, self._batch_block if is_free else None)
-        self.ring(doorbell.EXECUTE, len(message), block.handle)
-        return block
+    def send(self, kind: int, token: int, message: bytes, late: Late | None = None) -> Block | None:
+        """Send a message, and return its block. With None it waits, and `late` hears the rest.
 
-    def send(self, kind: int, token: int, message: bytes) -> None:
-        """Send a message that the stub releases once it has read it, or raise ArenaFull."""
-        is_free = sys.getrefcount(self._answer_block) == 2
-        block = self._write(message, self._answer_block if is_free else None)
-        self.ledger.lend(block)
-        self.ring(kind, len(message), block.handle, token)
-
-    def answer(self, kind: int, token: int, message: bytes) -> bool:
-        """The stub is waiting, so it hears something even when the arena has no room."""
+        The caller holds a batch's block while it is in use. Any other is on loan until it is read.
+        """
+        lent, self.lent = self.lent, []
         if self._closed:
-            self.lent.clear()
-            return False
-        try:
-            self.send(kind, token, message)
-        except ArenaFull:
-            self.ring(kind, token=token)
-            return False
-        return True
+            return None
+        if not self._waiting and (block := self._room_at_hand(kind, len(message))):
+            self._write(kind, token, message, lent, block)
+            return block
+        self._waiting.append(_Waiting(kind, token, message, lent, late))
+        if len(self._waiting) == 1:
+            self._find_room()
+        return None
 
     def ring(self, kind: int, size: int = 0, handle: int = 0, token: int = 0) -> None:
-        segments = self._arena.segments
+        segments = self.arena.segments
         while self._segments_sent < len(segments):
             self._send_segment(segments[self._segments_sent])
             self._segments_sent += 1
@@ -100,14 +108,17 @@ class Messenger:
         return outbox.memory[start : start + size]
 
     def apply_releases(self, datagram: bytes) -> None:
+        if (len(datagram) - Doorbell.size) % _HANDLE.size:
+            raise WireError("a doorbell ends inside a handle")
         for (handle,) in _HANDLE.iter_unpack(datagram[Doorbell.size :]):
             self.ledger.release(handle)
 
     def close(self) -> None:
         """The stub has exited, which ends its loans."""
         self._closed = True
+        self._waiting.clear()
         self.ledger.reclaim()
-        self._arena.close_outbox(self.outbox)
+        self.arena.close_outbox(self.outbox)
         del (
             self.outbox,
             self._batch_block,
@@ -118,19 +129,45 @@ class Messenger:
     def _fixed_block(self, start: int, end: int) -> Block:
         return Block(self.outbox, self.outbox.base + start, end - start, deque(maxlen=0))
 
-    def _write(self, message: bytes, block: Block | None) -> Block:
-        if block is None or len(message) > block.size:
-            try:
-                block = self._arena.allocate(len(message), True)
-            except InferenceError:
-                self.lent.clear()
-                raise
-        block.segment.memory[block.offset : block.offset + len(message)] = message
-        while self.lent:
-            self.ledger.lend(lent := self.lent.pop())
-            if type(lent.segment) is Slab and self.ledger.lend_slab(lent.segment):
-                self._send_slab(lent.segment)
-        return block
+    def _room_at_hand(self, kind: int, size: int) -> Block | None:
+        is_batch = kind == doorbell.EXECUTE
+        # With no holder but this object, the count is 2: the attribute, and the argument.
+        if sys.getrefcount(self._batch_block if is_batch else self._answer_block) == 2:
+            fixed = self._batch_block if is_batch else self._answer_block
+            if size <= fixed.size:
+                return fixed
+        return self.arena.take(size, message=True)
+
+    def _find_room(self) -> None:
+        size = len(self._waiting[0].message)
+        self.offload(partial(self.arena.allocate, size, message=True), self._send_waiting)
+
+    def _send_waiting(self, room: Block | InferenceError | None) -> None:
+        while self._waiting and room is not None:
+            kind, token, message, lent, late = self._waiting[0]
+            if isinstance(room, Block):
+                self._write(kind, token, message, lent, room)
+            elif kind not in (doorbell.EXECUTE, doorbell.CALL):
+                self.ring(
+                    kind, token=token
+                )  # the stub is waiting, so it hears that there is no room
+            if late is not None:
+                late(room)
+            self._waiting.popleft()  # only now, so that what `late` sends waits its turn
+            if self._waiting:
+                room = self._room_at_hand(self._waiting[0].kind, len(self._waiting[0].message))
+        if self._waiting:
+            self._find_room()
+
+    def _write(self, kind: int, token: int, message: bytes, lent: list[Block], room: Block) -> None:
+        room.segment.memory[room.offset : room.offset + len(message)] = message
+        while lent:
+            self.ledger.lend(block := lent.pop())
+            if type(block.segment) is Slab and self.ledger.lend_slab(block.segment):
+                self._send_slab(block.segment)
+        if kind != doorbell.EXECUTE:
+            self.ledger.lend(room)
+        self.ring(kind, len(message), room.handle, token)
 
     def _send_segment(self, segment: Segment) -> None:
         # Two datagrams, so that the stub needs the slower recvmsg only for the second.
@@ -141,6 +178,6 @@ class Messenger:
         slab.borrowers.add(self)
         if slab.staging is not None:
             self._send_segment(slab.staging)
-        bell = Doorbell.pack(doorbell.SEGMENT, 0, 0, slab.id, self._messages_read)
+        ring = Doorbell.pack(doorbell.SEGMENT, 0, 0, slab.id, self._messages_read)
         staged = slab.staging is not None
-        self._send(bell + SlabShm.pack(slab.size, slab.pci_address, staged, slab.ipc_handle))
+        self._send(ring + SlabShm.pack(slab.size, slab.pci_address, staged, slab.ipc_handle))

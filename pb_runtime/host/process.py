@@ -112,7 +112,7 @@ class Process:
             self._descendants.note()
 
     def private_bytes(self) -> int:
-        return private_bytes(self.pid)
+        return linux.private_bytes(self.pid)
 
     def reap(self) -> str:
         """End what the exited stub has left behind, and say how it went."""
@@ -134,15 +134,6 @@ class Process:
 
     def close_descriptors(self) -> None:
         self._descriptors.close()
-
-
-def private_bytes(pid: int) -> int:
-    """Resident memory, without the arena and mapped files; 0 once the process has gone."""
-    try:
-        _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
-    except (OSError, ValueError):
-        return 0
-    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _locate(package: str) -> str:

@@ -1,7 +1,8 @@
 """The host's side of the protocol with one stub. No I/O: datagrams come in and go out as bytes.
 
 Rules:
-- Whatever a stub sends is copied, then checked. Nonsense raises, and ends that stub.
+- Whatever a stub sends is copied, then checked. Nonsense raises WireError, which ends
+  that stub. No other exception is held against it.
 - A message is decoded before its doorbell's releases are applied, and acted on
   after them: a block that the stub passes on and lets go of has one holder again.
 - `end` gives every open request and call its outcome, and takes back every loan.
@@ -11,7 +12,6 @@ Rules:
     RESPONSES    delivers them
     DROPPED      fails the request
     ALLOCATE     answers with BUFFERS
-    ORDER        does too, with none unless the arena can spare them
     INFER        submits the request, and forwards its RESPONSES
     CANCEL       cancels that call
     CONSUMED     opens that call's window
@@ -29,55 +29,50 @@ from time import monotonic_ns
 from typing import Any, Protocol
 
 from pb_runtime import tensors
-from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
 from pb_runtime.errors import InferenceError, restate
 from pb_runtime.host.batch import Batch
-from pb_runtime.host.bls import BlsCalls
-from pb_runtime.host.messenger import Messenger, Send
-from pb_runtime.request import Request
+from pb_runtime.host.bls import BlsCalls, Caller
+from pb_runtime.host.messenger import Messenger
+from pb_runtime.host.overruns import Overruns
+from pb_runtime.request import NEW, RUNNING, Request
 from pb_runtime.wire import buffers, codec, doorbell
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import Doorbell, WireError
+from pb_runtime.wire.tables import ON_CPU
 
 Reply = Callable[[Any], None]
 
 _DOORBELL_SIZE = Doorbell.size
-# Responses after a pause. An outbox holds fewer, so these cannot all have been on their way.
-_MOST_OVERRUN = 4096
 
 
-class Owner(Protocol):
+class Owner(Caller, Protocol):
     """What a session needs from the model that its stub runs."""
-
-    model_name: str
 
     def batch_done(self, batch: Batch) -> None: ...
 
-    def infer(self, request: Request) -> None:
-        """Submit a BLS request, or raise InferenceError."""
-
     def serve(self, method: str, arguments: dict[str, Any], reply: Reply) -> None:
-        """Call `reply`, now or later, with a result or an InferenceError."""
+        """Call `reply`, now or later, with a result or an InferenceError. Or raise WireError."""
 
 
 class Session:
-    def __init__(self, arena: Arena, send: Send, owner: Owner, main: Session | None = None) -> None:
+    def __init__(self, messenger: Messenger, owner: Owner, main: Session | None = None) -> None:
         """`main` is the stub's own session, when this one is with a child that it forked."""
-        self.arena = arena
+        self.messenger = messenger
+        self.arena = messenger.arena
         self.owner = owner
-        self.bls = BlsCalls(self)
+        self.bls = BlsCalls(messenger, owner)
         self.running: dict[int, Batch] = {}  # by the token of the first request
         self.open: dict[int, tuple[Request, Batch]] = {}
+        self.overruns = Overruns(self.arena.limit)
         self._main = main or self
-        self.messenger = Messenger(arena, send)
         self._calls: dict[int, Future[Any]] = {}
         self._last_token = 0
 
     # Sending.
 
     def execute(self, requests: list[Request]) -> Batch:
-        """Send a batch, or raise ArenaFull and leave the requests as they were."""
+        """Send a batch. If the arena has no room for it, its requests fail and it ends unsent."""
         records = []
         size = 0
         for request in requests:
@@ -87,15 +82,16 @@ class Session:
             records.append(record := codec.encode_request(request, self.messenger.lend))
             size += len(record)
         now = monotonic_ns()
-        block = self.messenger.send_batch(b"".join(records))
+        late = partial(self._sent_late, leader := requests[0].token)
+        block = self.messenger.send(doorbell.EXECUTE, 0, b"".join(records), late)
 
         # The rest is done while the stub works. Its answer has to wait for the lock.
-        batch = self.running[requests[0].token] = Batch(self, requests, block)
+        batch = self.running[leader] = Batch(self, requests, block)
         for request in requests:
             if request.token in self.open:
-                batch.previous.append(self.open[request.token][1].block)
+                batch.previous[request.token] = self.open[request.token][1].block
             self.open[request.token] = (request, batch)
-            request.holder = batch
+            request.move_to(RUNNING, batch)
             request.started_ns = now
             if request.paused or request.cancelled:
                 batch.write_flags(request)
@@ -104,22 +100,52 @@ class Session:
     def call(self, method: str, arguments: dict[str, Any]) -> Future[Any]:
         """The future's result is the stub's answer or an InferenceError."""
         token = self._last_token = self._last_token + 1
-        self.messenger.send(doorbell.CALL, token, doorbell.pack_call(method, arguments))
         future = self._calls[token] = Future()
+
+        def late(room: Block | InferenceError) -> None:
+            if isinstance(room, InferenceError):
+                self._calls.pop(token).set_result(room)
+
+        self.messenger.send(doorbell.CALL, token, doorbell.pack_call(method, arguments), late)
         return future
 
-    def send_response(self, response: Response) -> bool:
-        message = codec.encode_response(response, self.messenger.lend)
-        return self.messenger.answer(doorbell.RESPONSES, response.token, message)
+    def cancel_all(self) -> None:
+        for request, batch in list(self.open.values()):
+            request.cancel()
+            batch.throttle(request)  # also for a request that has lost its holder to a repair
+
+    def throttle(self, request: Request) -> None:
+        """The request's flags have changed."""
+        if not request.paused:
+            self.overruns.forget(request.token)
+            self.messenger.ring(doorbell.WAKE, token=request.token)
+
+    def blocking_calls(self) -> set[Request]:
+        return self.bls.blocking
+
+    def _sent_late(self, leader: int, room: Block | InferenceError) -> None:
+        batch = self.running[leader]
+        if isinstance(room, Block):
+            batch.block = room
+            for request in batch.requests:
+                batch.write_flags(request)
+            return
+        for request in batch.requests:
+            if request.token not in batch.previous:  # or the stub still has it open
+                del self.open[request.token]
+            request.fail(restate(room))
+        self._finish(leader, 0)
 
     def _reply(self, token: int, result: Any) -> None:
         if token:
-            self.messenger.answer(doorbell.REPLY, token, doorbell.pack_reply(result))
+            self.messenger.send(doorbell.REPLY, token, doorbell.pack_reply(result))
 
     # Receiving.
 
     def receive(self, datagram: bytes) -> bool:
         """Handle one doorbell, and say whether the stub may have sent more without waiting."""
+        if len(datagram) < _DOORBELL_SIZE:
+            raise WireError(f"{len(datagram)} bytes are no doorbell")
         kind, size, handle, token, value = Doorbell.unpack_from(datagram)
         messenger = self.messenger
         message = messenger.read(handle, size) if handle else b""
@@ -127,31 +153,42 @@ class Session:
             responses = codec.decode_responses(message, messenger.ledger.resolve)
             if len(datagram) > _DOORBELL_SIZE:
                 messenger.apply_releases(datagram)
-            for response in responses:
-                entry = self.open.get(response.token)
-                if entry is None:
-                    raise WireError(f"request {response.token} is not open")
-                if response.last:
-                    del self.open[response.token]
-                entry[0].respond(response)
+            self._deliver(responses, value if kind == doorbell.RESPONSES else 0)
             if kind == doorbell.RESPONSES:
-                if responses and entry is not None and entry[0].paused:
-                    _count_overrun(entry[0], len(responses))
                 return True
-            batch = self.running.pop(token, None)
-            if batch is None:
+            if token not in self.running or self.running[token].block is None:
                 raise WireError(f"batch {token} is not running")
-            batch.running = False
-            batch.compute_ns = value
-            self.owner.batch_done(batch)
+            self._finish(token, value)
         elif kind == doorbell.INFER:
-            (request,) = codec.decode_requests(message, messenger.ledger.resolve, Request)
+            requests = codec.decode_requests(message, messenger.ledger.resolve, Request)
+            if len(requests) != 1:
+                raise WireError(f"a BLS call is one request, not {len(requests)}")
             messenger.apply_releases(datagram)
-            self.bls.start(request, self._parent_of(request))
+            self.bls.start(requests[0], self._parent_of(requests[0]), thread=value)
         else:
             messenger.apply_releases(datagram)
             self._control(kind, token, value, message)
         return False
+
+    def _deliver(self, responses: list[Response], past_pause: int) -> None:
+        for response in responses:
+            entry = self.open.get(response.token)
+            if entry is None:
+                raise WireError(f"request {response.token} is not open")
+            request = entry[0]
+            if response.last:
+                del self.open[response.token]
+            if request.paused:
+                if response.last:
+                    self.overruns.forget(response.token)
+                else:
+                    self.overruns.count(request, response, past_pause)
+            request.respond(response)
+
+    def _finish(self, leader: int, compute_ns: int) -> None:
+        batch = self.running.pop(leader)
+        batch.running, batch.compute_ns = False, compute_ns
+        self.owner.batch_done(batch)
 
     def _parent_of(self, call: Request) -> Batch | None:
         main, token = self._main, call.parent_token
@@ -165,13 +202,12 @@ class Session:
     def _control(self, kind: int, token: int, value: int, message: bytes) -> None:
         if kind == doorbell.ALLOCATE:
             self._allocate(token, buffers.decode_wanted(message))
-        elif kind == doorbell.ORDER:
-            wanted = buffers.decode_wanted(message)
-            self._allocate(token, wanted if self.arena.can_spare(sum(n for n, _ in wanted)) else [])
         elif kind == doorbell.CALL:
             self.owner.serve(*doorbell.unpack_call(message), partial(self._reply, token))
         elif kind == doorbell.REPLY:
             result = doorbell.unpack_reply(message)
+            if token not in self._calls:
+                raise WireError(f"call {token} is not open")
             self._calls.pop(token).set_result(result)
         elif kind == doorbell.SYNC:
             self.messenger.ring(doorbell.WAKE)
@@ -187,18 +223,32 @@ class Session:
     def _allocate(self, token: int, wanted: list[buffers.Wanted]) -> None:
         if len(self.running) == 1:
             next(iter(self.running.values())).drop_inputs()
+        at_hand = [self.arena.take(size) if memory == ON_CPU else None for size, memory in wanted]
+        blocks = [block for block in at_hand if block is not None]
+        if len(blocks) == len(wanted):
+            return self._send_buffers(token, blocks)
+        del at_hand, blocks  # or they would be in the worker's way
+        self.messenger.offload(
+            partial(self._allocate_slowly, wanted), partial(self._send_buffers, token)
+        )
+
+    def _allocate_slowly(self, wanted: list[buffers.Wanted]) -> list[Block]:
+        return [tensors.allocate(self.arena, size, memory) for size, memory in wanted]
+
+    def _send_buffers(self, token: int, blocks: list[Block] | InferenceError) -> None:
         builder = buffers.BuffersBuilder()
-        try:
-            for size, memory in wanted:
-                builder.add(tensors.allocate(self.arena, size, memory))
-        except InferenceError as error:
-            builder.fail(restate(error))
-        self.messenger.answer(doorbell.BUFFERS, token, builder.complete(self.messenger.lent.append))
+        if isinstance(blocks, InferenceError):
+            builder.fail(blocks)
+        else:
+            for block in blocks:
+                builder.add(block)
+        self.messenger.send(doorbell.BUFFERS, token, builder.complete(self.messenger.lent.append))
 
     def _dropped(self, token: int) -> None:
         if token not in self.open:
             return
         request, _ = self.open.pop(token)
+        self.overruns.forget(token)
         if request.cancelled:
             return request.fail_cancelled()
         request.fail(
@@ -212,7 +262,8 @@ class Session:
 
     def lent(self) -> list[Block]:
         """Every block that the stub may still read or write."""
-        return [*self.messenger.ledger.blocks(), *(batch.block for _, batch in self.open.values())]
+        of_batches = (batch.block for _, batch in self.open.values())
+        return [*self.messenger.ledger.blocks(), *filter(None, of_batches)]
 
     def end(self, error: InferenceError) -> list[Request]:
         """The stub has exited: fail what it had received, and return what it had not."""
@@ -223,16 +274,11 @@ class Session:
         undelivered = []
         for request, batch in open_requests.values():
             if request.holder is batch and not batch.previous and not batch.was_received(request):
-                request.holder, request.started_ns = None, 0
+                request.move_to(NEW)
+                request.started_ns = 0
                 undelivered.append(request)
             else:
                 request.fail(restate(error))
         while self._calls:
             self._calls.popitem()[1].set_result(restate(error))
         return undelivered
-
-
-def _count_overrun(request: Request, responses: int) -> None:
-    request.overrun += responses
-    if request.overrun > _MOST_OVERRUN:
-        raise WireError(f"it goes on answering request {request.token}, which is paused")

@@ -6,7 +6,6 @@ then are its loans taken back, because until then it may still be writing.
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import socket
@@ -15,20 +14,21 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from pb_runtime.arena.arena import Arena
+from pb_runtime.arena.segment import Segment
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError, StubCrashed, restate
 from pb_runtime.host.channel import Channel
+from pb_runtime.host.messenger import Messenger
 from pb_runtime.host.process import Interpreter
 from pb_runtime.host.session import Owner, Session
+from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.request import Request
-from pb_runtime.wire.structs import REASON
-
-log = logging.getLogger("pb_runtime")
+from pb_runtime.wire.structs import REASON, WireError
 
 # The current thread's innermost frame that is not ours, such as the line of a BLS call.
 _OURS = r".*/(?:pb_stub|triton_python_backend_utils)/"
@@ -69,25 +69,29 @@ class Stub:
         self._doing = ""
         self._forks: dict[Session, Channel] = {}
         try:
-            self._process = interpreter.start()
-            self.pid = self._process.pid
-            self._connect(arena)
+            with ExitStack() as undo:
+                undo.callback(arena.close_outbox, outbox := arena.open_outbox())
+                self._process = interpreter.start()
+                self.pid = self._process.pid
+                undo.callback(self._process.close_descriptors)
+                undo.callback(self._process.reap)
+                self._connect(arena, outbox)
+                undo.pop_all()
         except (OSError, RuntimeError) as error:  # the second is for want of a thread
             message = f"cannot start {interpreter.executable} for model '{owner.model_name}'"
             raise InferenceError(f"{message}: {error}", Code.UNAVAILABLE) from None
 
-    def _connect(self, arena: Arena) -> None:
-        """Join the new process to the reactor, or leave nothing of it behind."""
+    def _connect(self, arena: Arena, outbox: Segment) -> None:
+        """Join the new process to the reactor, or leave nothing of it there."""
         reactor, process = self._reactor, self._process
         with reactor.lock, ExitStack() as undo:
-            undo.callback(process.close_descriptors)
-            undo.callback(process.reap)
             self._channel = Channel(reactor, process.doorbell, self)
             undo.callback(self._channel.close)
-            self.session = Session(arena, self._channel.send, self._owner)
-            self._channel.listen(self.session.messenger.mailbox, self.session.receive, process.kill)
+            messenger = Messenger(arena, outbox, self._channel.send, reactor.offload)
+            self.session = Session(messenger, self._owner)
+            self._channel.listen(messenger.mailbox, self.session.receive, process.kill)
             process.fork_socket.setblocking(False)
-            reactor.watch_in_background(process.fork_socket.fileno(), self._admit_fork)
+            reactor.watch_in_background(process.fork_socket.fileno(), self._accept_fork)
             reactor.watch_in_background(process.exit_fd, self._exited)
             undo.pop_all()
 
@@ -124,6 +128,8 @@ class Stub:
 
     def abandon(self, verdict: InferenceError) -> None:
         """End the stub, and believe nothing more that it says."""
+        if self._reactor.is_torn:  # it is not to blame, and has yet to run finalize()
+            return
         self.abandoned = True
         self.kill(verdict)
         for channel in (self._channel, *self._forks.values()):
@@ -161,15 +167,14 @@ class Stub:
     def stopped_reading(self) -> None:
         self.abandon(StubCrashed(f"{self.name} was ended because it had stopped reading"))
 
-    def talked_nonsense(self, error: Exception) -> None:
-        problem = f"{type(error).__name__}: {error}"
-        self.abandon(StubCrashed(f"{self.name} was ended for a corrupt message ({problem})"))
+    def talked_nonsense(self, error: WireError) -> None:
+        self.abandon(StubCrashed(f"{self.name} was ended for a corrupt message ({error})"))
 
     def interrupted(self) -> None:
         self.abandon(StubCrashed(f"{self.name} was ended after an interrupt in the host"))
         self._reactor.repair(self._owner.model_name)
 
-    def _admit_fork(self) -> None:
+    def _accept_fork(self) -> None:
         forks = self._process.fork_socket
         try:
             greeting, fds, _, _ = socket.recv_fds(forks, 1, 1)
@@ -180,16 +185,24 @@ class Stub:
         for fd in fds:
             os.set_inheritable(fd, False)
             try:
-                channel = Channel(self._reactor, socket.socket(fileno=fd), self)
+                link = socket.socket(fileno=fd)
             except OSError:
                 return os.close(fd)
-            with suppress(InferenceError, OSError):
-                session = Session(self.session.arena, channel.send, self._owner, self.session)
-                on_end = partial(self._end_fork, session)
-                channel.listen(session.messenger.mailbox, session.receive, on_end)
-                self._forks[session] = channel
-                return
-            channel.close()
+            self._reactor.offload(self.session.arena.open_outbox, partial(self._admit_fork, link))
+
+    def _admit_fork(self, link: socket.socket, outbox: Segment | InferenceError) -> None:
+        """A child that the model has forked gets a session of its own."""
+        arena = self.session.arena
+        if isinstance(outbox, InferenceError):
+            return link.close()
+        if self._error is not None or self.abandoned:
+            arena.close_outbox(outbox)
+            return link.close()
+        channel = Channel(self._reactor, link, self)
+        messenger = Messenger(arena, outbox, channel.send, self._reactor.offload)
+        session = Session(messenger, self._owner, self.session)
+        channel.listen(messenger.mailbox, session.receive, partial(self._end_fork, session))
+        self._forks[session] = channel
 
     def _end_fork(self, session: Session) -> None:
         self._forks.pop(session).close()

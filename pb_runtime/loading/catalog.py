@@ -7,8 +7,6 @@ no request, and a failed reload changes nothing.
 
 from __future__ import annotations
 
-import logging
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -18,9 +16,10 @@ from typing import Any
 
 from pb_runtime import repository
 from pb_runtime.arena.arena import Arena
-from pb_runtime.errors import Code, InferenceError, restate
+from pb_runtime.errors import Code, InferenceError, NotInRepository, restate
 from pb_runtime.loading import overrides
 from pb_runtime.loading.loader import Loader, load_ensemble
+from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.threads import in_background, in_parallel
 from pb_runtime.models.entry import Entry
@@ -31,9 +30,8 @@ from pb_runtime.options import Options
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.repository.config import is_ensemble
 from pb_runtime.repository.discovery import overlooked
+from pb_runtime.scheduling.deadlock import break_deadlock
 from pb_runtime.scheduling.ensemble_plan import steps_of
-
-log = logging.getLogger("pb_runtime")
 
 STOP_SECONDS = 30.0
 
@@ -132,7 +130,7 @@ class Catalog(Router):
             entry.error = restate(error, message, entry.name)
             if not self._closed:
                 outcome = "\nThe model as it was before goes on serving." if entry.latest else ""
-                log.error("%s%s", entry.error, outcome)
+                log.error("%s%s", restate(entry.error), outcome, event="load")
             raise restate(entry.error) from None
         finally:
             self._end_load(entry)
@@ -148,7 +146,7 @@ class Catalog(Router):
         sources = self.discover(allow_empty=True)
         if name not in sources:
             message = f"failed to poll from model repository, which holds {list(sources)}"
-            raise InferenceError(message, Code.NOT_FOUND)
+            raise NotInRepository(message)
         return sources[name]
 
     def _replace(self, entry: Entry, source: ModelSource, override: str | None) -> None:
@@ -162,7 +160,9 @@ class Catalog(Router):
                 config = repository.complete_config(config)
                 self._load_steps(entry, config)
             for version, folder in repository.versions(source, config).items():
-                models.append(model := Model(entry.name, version, source.directory))
+                models.append(
+                    model := Model(entry.name, version, source.directory, self.reactor, self.arena)
+                )
                 jobs.append(
                     partial(load_ensemble, self, model, config)
                     if has_steps
@@ -181,7 +181,7 @@ class Catalog(Router):
             raise
         log.info("loaded model '%s', version %s", entry.name, ", ".join(map(str, entry.versions)))
         if old:
-            in_background(partial(self._retire, entry, old, math.inf))
+            in_background(partial(self._retire, entry, old, None))
 
     def _load_steps(self, entry: Entry, config: Config) -> None:
         with self.reactor.lock:
@@ -193,7 +193,7 @@ class Catalog(Router):
                     raise InferenceError(message, Code.INVALID_ARG)
             entry.steps = steps
             for request in [r for each in self.entries.values() for r in each.parked]:
-                self._break_deadlock(request)
+                break_deadlock(request)
         for name, loading in zip(names, self.load_all(names), strict=True):
             if isinstance(error := loading.exception(), InferenceError):
                 phrase = f"ensemble {entry.name} contains models that are not available"
@@ -209,7 +209,8 @@ class Catalog(Router):
             return []
         with entry.turn, self.reactor.lock:
             old, steps, entry.steps, entry.error = entry.serve([]), entry.steps, [], None
-        retiring = in_background(partial(self._retire, entry, old, time.monotonic() + STOP_SECONDS))
+            self.reactor.review()  # a replaced model may have been waiting for its sequences
+        retiring = in_background(partial(self._retire, entry, old, STOP_SECONDS))
         if not steps_too:
             return [retiring]
         retiring.result()
@@ -229,13 +230,12 @@ class Catalog(Router):
         for source in self._overrides:
             overrides.remove(source)
 
-    def _retire(self, entry: Entry, models: list[Model], patience: float) -> None:
-        while time.monotonic() < patience and not self._closed:
-            with self.reactor.lock:
-                # Once a name is unloaded, no request can reach its sequences any more.
-                if all(m.is_idle() if entry.latest else not m.statistics.open for m in models):
-                    break
-            time.sleep(0.01)
+    def _retire(self, entry: Entry, models: list[Model], patience: float | None) -> None:
+        def is_drained() -> bool:
+            # Once a name is unloaded, no request can reach its sequences any more.
+            return all(m.is_idle() if entry.latest else not m.unanswered for m in models)
+
+        self.reactor.wait_until(lambda: self._closed or is_drained(), patience)
         if not self._closed:
             self._stop(models, time.monotonic() + STOP_SECONDS)
             with self.reactor.lock:
@@ -243,7 +243,7 @@ class Catalog(Router):
 
     def _stop(self, models: list[Model], deadline: float) -> None:
         with self.reactor.lock:
-            instances = [instance for model in models for instance in model.instances]
+            instances = [instance for model in models for instance in model.pool.all()]
             for model in models:
                 model.close()
         in_parallel(partial(instance.stop, deadline) for instance in instances)

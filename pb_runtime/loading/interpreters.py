@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import logging
-
 from pb_runtime.host.process import Interpreter
+from pb_runtime.log import log
 from pb_runtime.options import Options
 from pb_runtime.repository import Config, ModelSource, parameter
-
-log = logging.getLogger("pb_runtime")
 
 
 def choose_interpreter(options: Options, source: ModelSource, config: Config) -> Interpreter:

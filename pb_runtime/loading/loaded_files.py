@@ -7,18 +7,16 @@ Python sources are kept whole, in a file in memory that only the stubs read and 
 from __future__ import annotations
 
 import fcntl
-import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from pb_runtime import linux
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.log import log
 from pb_runtime.repository import ModelSource, lfs
 from pb_runtime.repository.discovery import version_folders
 from pb_runtime.repository.snapshot import Snapshot, take_snapshot
-
-log = logging.getLogger("pb_runtime")
 
 _MOST_NAMED = 10
 _LONGEST_POINTER = 1024  # bytes, by Git LFS's specification

@@ -7,14 +7,12 @@ it and is then replaced, so that the hook leaves no state behind.
 from __future__ import annotations
 
 import json
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pb_runtime import repository
 from pb_runtime.errors import Code, InferenceError, restate
@@ -27,24 +25,21 @@ from pb_runtime.loading.ensemble_links import check_links
 from pb_runtime.loading.interpreters import choose_interpreter
 from pb_runtime.loading.loaded_files import LoadedFiles
 from pb_runtime.loading.recycling import Handover
-from pb_runtime.loading.services import ModelServices
+from pb_runtime.loading.services import CatalogView, ModelServices
 from pb_runtime.loading.warmup import warm_up, warm_up_ensemble
+from pb_runtime.log import log
 from pb_runtime.loop.threads import in_parallel
 from pb_runtime.models.model import Model
 from pb_runtime.options import count_option, flag_option, seconds_option
 from pb_runtime.repository import Config, ModelSource, lfs
+from pb_runtime.repository.config import DEFAULT_FILES
 from pb_runtime.scheduling.dynamic import DynamicBatcher
 from pb_runtime.scheduling.ensemble import Ensemble
 from pb_runtime.scheduling.sequence import SequenceBatcher
 from pb_runtime.scheduling.sequence_inputs import States
 
-if TYPE_CHECKING:
-    from pb_runtime.loading.catalog import Catalog
 
-log = logging.getLogger("pb_runtime")
-
-
-def load_ensemble(catalog: Catalog, model: Model, config: Config) -> None:
+def load_ensemble(catalog: CatalogView, model: Model, config: Config) -> None:
     """The models of its steps are loaded already."""
     ensemble = Ensemble(config, catalog)
     _warn_of_ignored(config)
@@ -68,7 +63,7 @@ class Loader:
     """Boots one version's stubs: now, and again after each crash."""
 
     def __init__(
-        self, catalog: Catalog, model: Model, source: ModelSource, config: Config, folder: Path
+        self, catalog: CatalogView, model: Model, source: ModelSource, config: Config, folder: Path
     ) -> None:
         config = catalog.options.applied_to(config)
         self._program = find_program(source, config, folder, catalog.options.backend_directory)
@@ -93,9 +88,14 @@ class Loader:
             self._load()
         except InferenceError as error:
             # The model may have opened one itself, and failed in words that do not say so.
-            if lfs.POINTER not in error.message and (pointer := self._files.find_lfs_pointer()):
+            if (pointer := self._files.find_lfs_pointer()) and pointer != self._backends_own_file():
                 raise restate(error, f"{error.message}. Note {pointer}: {lfs.POINTER}") from None
             raise
+
+    def _backends_own_file(self) -> Path:
+        """A built-in backend looks at this one itself."""
+        name = self._config["default_model_filename"] or DEFAULT_FILES.get(self._config["backend"])
+        return self._folder / str(name) if not self._program.import_path else Path()
 
     def _load(self) -> None:
         catalog, model = self._catalog, self._model
@@ -104,21 +104,23 @@ class Loader:
             self._auto_complete(first), cpu_fallback=catalog.options.cpu_fallback, gpus=self._gpus
         )
         _warn_of_ignored(config)
-        model.configure(config, catalog.options.strict)
-        if self._gpus and flag_option(config, "FORCE_CPU_ONLY_INPUT_TENSORS", True):
-            model.cpu_inputs = catalog.arena
+        cpu_only = bool(self._gpus) and flag_option(config, "FORCE_CPU_ONLY_INPUT_TENSORS", True)
+        model.configure(config, catalog.options.strict, cpu_only)
         placements = list(self._placements(config))
         instances = [first, *(self._add_instance() for _ in placements[1:])]
 
-        timers = catalog.reactor.timers
+        reactor = catalog.reactor
         limit = count_option(config, "PB_MAX_QUEUE_SIZE", catalog.options.queue_limit)
         if "sequence_batching" in config:
-            states = States(config, model.directory, catalog.arena, bool(model.cpu_inputs))
-            make = partial(SequenceBatcher, config, instances, timers, limit, states)
+            states = States(config, model.directory, catalog.arena, cpu_only)
+            make = partial(SequenceBatcher, config, model.pool, reactor, limit, states)
             model.make_scheduler = make
         else:
-            model.make_scheduler = partial(DynamicBatcher, config, instances, timers, limit)
-        model.scheduler = model.make_scheduler()
+            model.make_scheduler = partial(
+                DynamicBatcher, config, model.pool, reactor.timers, limit
+            )
+        with reactor.lock:
+            model.scheduler = model.make_scheduler()
         in_parallel(
             partial(instance.start, partial(self._prepare, args))
             for instance, args in zip(instances, placements, strict=True)
@@ -131,7 +133,7 @@ class Loader:
             self._catalog.require_open()
             if self._model.closed:
                 raise self._model.stopped_error()
-            self._model.instances.append(instance)
+            self._model.pool.add(instance)
             # A thread cannot be killed, and may be standing at a breakpoint.
             if self._limits != Limits() and not self._interpreter.in_process:
                 on_leak = partial(self._recycle, instance)
@@ -140,7 +142,7 @@ class Loader:
 
     def _recycle(self, old: Instance, size: int) -> None:
         with suppress(InferenceError):  # it is being stopped
-            Handover(self._catalog.reactor, self._model, old, self._add_instance())
+            Handover(self._catalog.reactor, self._model.pool, old, self._add_instance())
             message = "model '%s' holds %d MB, more than its PB_MAX_RSS_MB; replacing its process"
             log.warning(message, old.model_name, size >> 20)
 

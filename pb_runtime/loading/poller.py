@@ -7,7 +7,6 @@ one error, and the old model goes on serving.
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 from concurrent.futures import Future
@@ -17,11 +16,10 @@ from pathlib import Path
 
 from pb_runtime.errors import InferenceError
 from pb_runtime.loading.catalog import Catalog
+from pb_runtime.log import log
 from pb_runtime.loop.threads import in_background
 from pb_runtime.repository import ModelSource
 from pb_runtime.repository.snapshot import Snapshot, take_snapshot
-
-log = logging.getLogger("pb_runtime")
 
 # With a long period, the look that confirms a change need not wait for all of it.
 _SETTLE_SECONDS = 1.0
@@ -135,7 +133,7 @@ class Poller:
             self._catalog.load(name)
         except Exception as error:
             if not isinstance(error, InferenceError):  # the catalog has logged any other
-                log.exception("cannot load model '%s'", name)
+                log.exception(f"cannot load model '{name}'", error)
             return False
         return True
 

@@ -3,34 +3,73 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, get_args, get_origin
 
+from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError, StubCrashed, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
 from pb_runtime.host.session import Reply
+from pb_runtime.log import model_log
+from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.threads import in_background
+from pb_runtime.models.entry import Entry
+from pb_runtime.models.metrics import Metrics
 from pb_runtime.models.model import Model
 from pb_runtime.models.readiness import can_serve
+from pb_runtime.options import Options
 from pb_runtime.request import Request
+from pb_runtime.wire.structs import WireError
 
-if TYPE_CHECKING:
-    from pb_runtime.loading.catalog import Catalog
+# What a stub may ask for, with each argument's type. Anything else is a corrupt message.
+_SERVICES: dict[str, dict[str, Any]] = {
+    "log": {"level": int, "message": str},
+    "audit": {"finding": str},
+    "metric_family": {"name": str, "description": str, "kind": str},
+    "metric": {"name": str, "labels": dict[str, str], "bounds": list[float]},
+    "metric_update": {"series": int, "how": str, "value": float},
+    "metric_value": {"series": int},
+    "device_lost": {"fault": str, "details": str},
+    "load_model": {"name": str, "config": str, "files": dict[str, bytes]},
+    "unload_model": {"name": str, "dependents": bool},
+    "is_model_ready": {"name": str, "version": str},
+}
+
+
+class CatalogView(Protocol):
+    """What a model's loader and its services need of the catalog that has made them."""
+
+    reactor: Reactor
+    arena: Arena
+    options: Options
+    metrics: Metrics
+    entries: dict[str, Entry]
+
+    def require_open(self) -> None: ...
+
+    def find(self, name: str, version: int = -1) -> Model: ...
+
+    def submit(self, request: Request) -> None: ...
+
+    def load(self, name: str, config: str | None, files: Mapping[str, bytes] | None) -> None: ...
+
+    def unload(self, name: str, steps_too: bool) -> object: ...
 
 
 class ModelServices:
-    def __init__(self, catalog: Catalog, model: Model) -> None:
+    def __init__(self, catalog: CatalogView, model: Model) -> None:
         self.reactor = catalog.reactor
         self.arena = catalog.arena
-        self.executed: Callable[[Batch], None] = model.statistics.record_batch
+        self.executed: Callable[[Batch], None] = model.count_batch
         self._catalog = catalog
         self._model = model
-        self._log = logging.getLogger(f"pb_runtime.model.{model.name}")
+        log = model_log(model.name)
         metrics = catalog.metrics
         self._immediate: dict[str, Callable[..., Any]] = {
-            "log": lambda level, message: self._log.log(level, "%s", message),
+            "log": lambda level, message: log.add(level, "%s", message),
+            "audit": lambda finding: log.add(logging.INFO, "%s", finding, event="audit"),
             "metric_family": partial(metrics.add_family, model),
             "metric": partial(metrics.add_series, model),
             "metric_update": metrics.update,
@@ -56,6 +95,11 @@ class ModelServices:
     def serve(
         self, instance: Instance, method: str, arguments: dict[str, Any], reply: Reply
     ) -> None:
+        types = _SERVICES.get(method)
+        if types is None or types.keys() != arguments.keys():
+            raise WireError(f"there is no service {method!r} that takes {sorted(arguments)}")
+        if not all(_is_a(arguments[name], kind) for name, kind in types.items()):
+            raise WireError(f"an argument of the service {method!r} has the wrong type")
         if method in self._immediate:
             try:
                 reply(self._immediate[method](**arguments))
@@ -65,7 +109,10 @@ class ModelServices:
             _blame_device(instance, **arguments)
         else:
             job = partial(self._blocking[method], instance, **arguments)
-            in_background(partial(self._reply_later, job, reply))
+            try:
+                in_background(partial(self._reply_later, job, reply))
+            except InferenceError as error:
+                reply(error)
 
     def _reply_later(self, job: Callable[[], Any], reply: Reply) -> None:
         try:
@@ -96,7 +143,7 @@ class ModelServices:
             number = int(version or -1)
         except ValueError:
             return False
-        return can_serve(self._catalog, self.reactor, name, number)
+        return can_serve(self._catalog.find, self.reactor, name, number)
 
     def _refuse_own_load(self, caller: Instance, name: str) -> None:
         if name == self._model.name and caller.state is not State.READY:
@@ -107,3 +154,12 @@ def _blame_device(instance: Instance, fault: str, details: str) -> None:
     if (stub := instance.stub) is not None:
         message = f"{stub.name} ended after {fault}, from which CUDA cannot recover"
         stub.kill(StubCrashed(message, traceback=str(details)))
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    if type(value) is not (get_origin(kind) or kind):
+        return False
+    inner = get_args(kind)
+    if isinstance(value, dict):
+        return all((type(key), type(item)) == inner for key, item in value.items())
+    return not inner or all((type(item),) == inner for item in value)

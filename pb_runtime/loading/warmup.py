@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import random
-import time
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
@@ -13,11 +12,13 @@ from queue import SimpleQueue
 from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import InferenceError, restate
+from pb_runtime.host.batch import Batch
 from pb_runtime.host.stub import Stub
 from pb_runtime.loop.reactor import Reactor
+from pb_runtime.models.contract import to_inner
 from pb_runtime.models.model import Model
 from pb_runtime.repository import Config
-from pb_runtime.request import Request, Sink
+from pb_runtime.request import NEW, Request, Sink
 from pb_runtime.scheduling.samples import read_sample
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.codec import Response
@@ -94,7 +95,7 @@ def _make_input(model: Model, arena: Arena, name: str, setting: Config) -> WireT
     else:
         tensor = tensors.zeros(arena, name, dtype, shape)
     if declared := model.contract.inputs.get(name):
-        tensor.shape = declared.to_inner(shape)
+        tensor.shape = to_inner(declared, shape)
     return tensor
 
 
@@ -106,16 +107,22 @@ def _run(model: Model, stub: Stub, reactor: Reactor, inputs: list[WireTensor], c
             errors.append(response.error)
 
     requests = _requests(model, inputs, count, note)
-    due, batch = requests, None
-    while True:
+    due = requests
+    while due:
+        with reactor.lock:
+            stub.require_alive()
+            batch = stub.session.execute(due)
+        reactor.wait_until(partial(_is_over, batch, errors, stub))
         with reactor.lock:
             stub.require_alive()
             if errors:
                 raise errors[0]
-            if batch is not None and not batch.running:  # it may outlast its responses
-                if all(request.done for request in requests):
-                    return
-                due = [r for r in batch.requests if not r.done and batch.wants_reschedule(r)]
-            if due:
-                batch, due = stub.session.execute(due), []
-        time.sleep(0.001)
+            due = [request for request in batch.requests if not request.done]
+            for request in due:
+                request.move_to(NEW)
+
+
+def _is_over(batch: Batch, errors: list[InferenceError], stub: Stub) -> bool:
+    """A batch may outlast its responses, and a stream may outlast its batch."""
+    settled = all(each.done or batch.wants_reschedule(each) for each in batch.requests)
+    return bool(errors) or stub.exited.is_set() or (settled and not batch.running)

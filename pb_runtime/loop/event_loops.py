@@ -59,13 +59,15 @@ class EventLoops:
         self._latest = weakref.ref(loop)
 
     def _wake(self, waiter: Waiter, future: asyncio.Future[None], thread: int) -> None:
-        try:  # `suppress` would cost each request three calls
-            if get_ident() != thread:
-                future.get_loop().call_soon_threadsafe(_resolve, future)
-            elif not future.done():
-                future.set_result(None)
-        except RuntimeError:  # the loop is closed
-            pass
+        loop = future.get_loop()
+        try:
+            if get_ident() == thread:
+                _resolve(future)
+            else:
+                loop.call_soon_threadsafe(_resolve, future)
+        except RuntimeError:
+            if not loop.is_closed():
+                raise
         self._reactor.awaited.discard(waiter)
         self._reactor.note_awaited()
         waiter.wake = None  # last, so that the repair after an interrupt does all this again

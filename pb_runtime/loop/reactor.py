@@ -12,36 +12,39 @@ So a lone caller wakes no thread but itself. In busy times the background thread
 is not even called back between two waits: it *naps*, and looks in every 10 ms.
 
 Rare work (a stub's exit, deferred actions, chores) belongs to the background
-thread alone, where no Ctrl-C can land.
+thread alone, where no Ctrl-C can land. Slow work belongs to the workers.
 """
 
 from __future__ import annotations
 
-import logging
 import select
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
-from pb_runtime.loop.timers import Timers
+from pb_runtime.errors import InferenceError, restate
+from pb_runtime.log import log
+from pb_runtime.loop.timers import STALL_SECONDS, Timers
 from pb_runtime.loop.wakeups import Wakeup, new_eventfd
+from pb_runtime.loop.workers import Workers
 from pb_runtime.wire.mailbox import Mailbox
 from pb_runtime.wire.spin import Events, Spinner
 
-log = logging.getLogger("pb_runtime")
-
 # How long a stalled event loop can keep the background thread from work that is not its own.
-_STANDBY_SECONDS = 0.25
+_STANDBY_SECONDS = STALL_SECONDS / 2
 _NAP_SECONDS = 0.01
 _CHORE_SECONDS = 0.1  # at least; an idle runtime does its chores once per standby period
 _BUSY_WAITS = 32  # within one standby period
 _MOST_EVENTS = 32
+_READS_BEFORE_TIMERS = 8  # enough to empty a stub's socket, and no flood can hold a timer up
 _ONE = (1).to_bytes(8, sys.byteorder)
+
+T = TypeVar("T")
 
 NOTHING_EXPECTED: tuple[Mailbox | None, Events] = (None, [])
 
@@ -69,6 +72,9 @@ class Reactor:
         self.lock = threading.RLock()
         self.timers = Timers()
         self.closed = False
+        # A signal handler has cut into a step under the lock to close the runtime. The books may
+        # be half written, so no stub is blamed for what seems wrong from then on.
+        self.is_torn = False
         self.awaited: set[Waiter] = set()  # by tasks, whose loops read for them
         self.chores: set[Callable[[], object]] = set()  # run a few times a second
         # Called under the lock when an interrupt cuts work short, with the model's name if known.
@@ -82,8 +88,10 @@ class Reactor:
         self._nudges = new_eventfd()
         self._nudge = partial(self._nudges.write, _ONE)  # wakes the leader
         self._deferred: deque[Callable[[], object]] = deque()
+        self._conditions: dict[Callable[[], object], Callable[[], object]] = {}
         self._spinner = Spinner()
         self._leader = 0
+        self._interrupted_leader = 0  # it is in a signal handler, and will go back to its poll
         self._followers: dict[Waiter, None] = {}
         self._muted_wakeups: set[Wakeup] = set()
         self._waits = 0  # since the background thread last looked
@@ -92,9 +100,14 @@ class Reactor:
         self._alarm = new_eventfd()  # wakes the background thread, and no other
         self.watch_in_background(self._alarm.fileno(), self._run_deferred)
         self.watch(self.timers.fd, self._run_timers)
-        self.watch(self._nudges.fileno(), partial(self._nudges.read, len(_ONE)))
+        self.watch(self._nudges.fileno(), self._take_nudge)
         self._thread = threading.Thread(target=self._stand_by, name="pb-reactor", daemon=True)
-        self._thread.start()
+        self._workers = Workers()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._workers.close()
+            raise
 
     def watch(self, fd: int, handler: Callable[[], object]) -> None:
         """Call `handler` while `fd` is readable. It must not block, and may be called in vain."""
@@ -120,15 +133,53 @@ class Reactor:
         with suppress(ValueError):  # closed
             self._alarm.write(_ONE)
 
+    def offload(self, slow: Callable[[], T], then: Callable[[T | InferenceError], object]) -> None:
+        """Run `slow` on a worker, and then `then` under the lock, with its result or its error."""
+        self._workers.run(partial(self._run_offloaded, [slow, then]))
+
+    def when(self, condition: Callable[[], object], action: Callable[[], object]) -> None:
+        """Run `action` once, after the first step under the lock that makes `condition` true."""
+        self._conditions[action] = condition
+
+    def wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Block until `condition`, which is asked under the lock. False if it has not come true."""
+        gate: SimpleQueue[None] = SimpleQueue()
+        wake = partial(gate.put, None)
+        try:
+            with self.lock:
+                if condition() or self.closed:
+                    return bool(condition())
+                self.when(lambda: condition() or self.closed, wake)
+            with suppress(Empty):
+                gate.get(timeout=None if seconds is None else min(max(seconds, 0), 1e9))
+        finally:
+            with self.lock:
+                self._conditions.pop(wake, None)
+        with self.lock:
+            return bool(condition())
+
+    def review(self) -> None:
+        """Run the actions whose conditions have come true."""
+        for action, condition in list(self._conditions.items()):
+            if condition() and self._conditions.pop(action, None):
+                action()
+
+    def give_way(self) -> None:
+        """For a signal handler that closes the runtime: have others read in its thread's place."""
+        if self._leader == threading.get_ident():
+            self._interrupted_leader, self._leader = self._leader, 0
+            self._pass_the_lead()
+
     def wait(self, waiter: Waiter) -> None:
         """Block until `waiter` is set."""
         me = threading.get_ident()
         try:
             while True:
                 with self.lock:
-                    if waiter.ready:
+                    if waiter.ready or self.closed:
                         return self._resign(waiter, me)
-                    if not self._leader or self._leader == me:  # two interrupts kept it in office
+                    # An interrupted `_resign` can leave us as the leader.
+                    if not self._leader or self._leader == me:
                         self._followers.pop(waiter, None)
                         self._leader = me
                         self._standby.mute(True)
@@ -144,9 +195,9 @@ class Reactor:
                 if events is None:
                     events = self._epoll.poll(-1, _MOST_EVENTS)
                 with self.lock:
-                    waiter.wake = None  # it is awake
+                    waiter.wake = None  # it needs no nudge while it is the one that handles events
                     self._handle(events or stand_in)
-                    if waiter.ready:
+                    if waiter.ready or self.closed:
                         return self._resign(waiter, me)
                     waiter.wake = self._nudge
         except BaseException:  # not `finally`: the interrupt may have landed in `_resign`
@@ -202,32 +253,64 @@ class Reactor:
             if not self.closed:
                 self.closed = True
                 self._alarm.write(_ONE)
-        self._thread.join()
+                self._nudge()
+                self.review()
+        self._workers.close()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
         with self.lock:
             self._pass_the_lead()
 
     def _handle(self, events: Events) -> None:
+        """A handler that is cut short has the repair done, and its exception goes to the reader."""
         for fd, _ in events:
             if fd in self._handlers:
-                try:
-                    self._handlers[fd]()
-                except Exception:
-                    log.exception("internal error while serving a stub")
+                self._handlers[fd]()
+        if self._conditions:
+            self.review()
+
+    def _take_nudge(self) -> None:
+        if not self.closed:  # from then on, every poll returns at once
+            self._nudges.read(len(_ONE))
 
     def _run_timers(self) -> None:
+        """What has arrived is read first, since it may be the answer that a timer waits for."""
+        for _ in range(_READS_BEFORE_TIMERS):
+            if not (events := [event for event in self._peek() if event[0] != self.timers.fd]):
+                break
+            self._handle(events)
         try:
             self.timers.run_due()
         except BaseException:
             self.repair(None)
             raise
 
+    def _run_offloaded(self, parts: list[Any]) -> None:
+        """The list lets this drop each part in time, so that the blocks that it holds are free."""
+        try:
+            parts.append(parts.pop(0)())
+        except InferenceError as error:
+            parts.append(restate(error))
+        except Exception as error:
+            parts.append(InferenceError(f"{type(error).__name__}: {error}"))
+        with self.lock:
+            if not self.closed:
+                self._run_safely(partial(parts.pop(0), parts.pop()))
+                self._run_safely(self.review)
+
+    def _run_safely(self, job: Callable[[], object]) -> None:
+        """On our own threads, an exception has no caller to go to."""
+        try:
+            job()
+        except Exception as error:
+            log.exception("internal error in the runtime", error)
+
     def _resign(self, waiter: Waiter, me: int) -> None:
         waiter.wake = None
         if self._leader == me:
             self._leader = 0
-            if self._napping and not (self._followers or self._muted_wakeups or self.closed):
-                self._waits += 1
-                return  # there is nobody to pass the lead to
+        elif self._interrupted_leader == me:
+            self._interrupted_leader = 0
         else:
             self._followers.pop(waiter, None)
         self._pass_the_lead()
@@ -236,7 +319,7 @@ class Reactor:
         if self._leader:
             return
         if self.closed:
-            if not self._thread.is_alive():
+            if not (self._thread.is_alive() or self._interrupted_leader):
                 self._close_descriptors()
             return
         for follower in self._followers:
@@ -257,11 +340,11 @@ class Reactor:
     def _run_deferred(self) -> None:
         self._alarm.read(len(_ONE))
         while self._deferred:
-            _run(self._deferred.popleft())
+            self._run_safely(self._deferred.popleft())
 
     def _do_chores(self) -> None:
         for chore in list(self.chores):
-            _run(chore)
+            self._run_safely(chore)
 
     def _stand_by(self) -> None:
         chores_due = 0.0
@@ -271,10 +354,11 @@ class Reactor:
             with self.lock:
                 for fd, _ in events:
                     if fd in self._background_handlers:
-                        _run(self._background_handlers[fd])
-                if (now := time.monotonic()) >= chores_due:
+                        self._run_safely(self._background_handlers[fd])
+                if (now := self.timers.own_time()) >= chores_due:
                     chores_due = now + _CHORE_SECONDS
                     self._do_chores()
+                self._run_safely(self.review)
                 if events and (self._epoll.fileno(), select.EPOLLIN) not in events:
                     continue
                 if self._napping and not self._waits:
@@ -283,7 +367,7 @@ class Reactor:
                 self._waits = 0
                 if not (self._leader or self.closed) and (events := self._peek()):
                     self._standby.mute(self._napping)  # a loop that should have read has stalled
-                    self._handle(events)
+                    self._run_safely(partial(self._handle, events))
 
     def _close_descriptors(self) -> None:
         if not self._epoll.closed:
@@ -295,10 +379,3 @@ class Reactor:
             self.timers.close()
             self._nudges.close()
             self._alarm.close()
-
-
-def _run(job: Callable[[], object]) -> None:
-    try:
-        job()
-    except Exception:
-        log.exception("internal error in the background thread")

@@ -7,38 +7,23 @@ Verdicts are cached by layout, since traffic repeats itself.
 
 from __future__ import annotations
 
-import logging
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from typing import Any
 
-from pb_runtime.errors import Code, InferenceError
+from pb_runtime.errors import Code, InferenceError, MissingInput
+from pb_runtime.log import log
 from pb_runtime.repository import Config
 from pb_runtime.request import Request
+from pb_runtime.snapshots import Declared, Shape
 from pb_runtime.wire import dtypes
+from pb_runtime.wire.cache import bounded_cache
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.tensor import WireTensor
 
-log = logging.getLogger("pb_runtime")
-
-Shape = tuple[int, ...]
 Layout = tuple[tuple[str, str, Shape], ...]
 
 _MOST_WARNINGS = 256
-
-
-@dataclass(frozen=True)
-class Declared:
-    """Shapes begin with -1 for the batch, if the model batches."""
-
-    dtype: str
-    outer: Shape  # as the caller sees it
-    inner: Shape  # as the model sees it, after `reshape`
-    optional: bool
-    ragged: bool
-
-    def to_inner(self, shape: Shape) -> Shape:
-        return _reshape(shape, self.outer, self.inner) if _fits(shape, self.outer) else shape
+_LONGEST_WARNED_NAME = 1024
 
 
 # The outputs that are due, the batch size, what a batch must agree on, and the inputs' new shapes.
@@ -46,7 +31,12 @@ _Verdict = tuple[tuple[str, ...], int, object, tuple[tuple[int, Shape], ...]]
 
 
 class _Refusal(Exception):
-    pass
+    def __init__(
+        self, message: str, kind: type[InferenceError] = InferenceError, has_label: bool = True
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.has_label = has_label  # Triton starts most refusals with the request's id
 
 
 class Contract:
@@ -57,8 +47,8 @@ class Contract:
         self.outputs = {entry["name"]: self._declare(entry) for entry in config["output"]}
         self._strict = strict
         self._warned: set[tuple[str, str]] = set()
-        self._judge_request = lru_cache(1024)(self._judge_request_uncached)
-        self._judge_response = lru_cache(1024)(self._judge_response_uncached)
+        self._judge_request = bounded_cache(_layout_bytes)(self._judge_request_uncached)
+        self._judge_response = bounded_cache(_layout_bytes)(self._judge_response_uncached)
 
     def admit(self, request: Request) -> None:
         """Check a request and fill in what the config implies, or raise InferenceError."""
@@ -70,10 +60,8 @@ class Contract:
                 tuple(layout), request.outputs
             )
         except _Refusal as refusal:
-            message = str(refusal)
-            if not message.startswith("unexpected inference"):
-                message = request.label + message
-            raise InferenceError(message, Code.INVALID_ARG, model=self.name) from None
+            message = (request.label if refusal.has_label else "") + str(refusal)
+            raise refusal.kind(message, Code.INVALID_ARG, model=self.name) from None
         for index, shape in reshaped:
             request.inputs[index].shape = shape
 
@@ -137,7 +125,7 @@ class Contract:
                     f" Expected {_show(entry.outer)}, got {_show(shape)}. {note}"
                 )
             if entry.inner != entry.outer:
-                reshaped.append((index, entry.to_inner(shape)))
+                reshaped.append((index, to_inner(entry, shape)))
         wanted = tuple(dict.fromkeys(outputs or self.outputs))
         return wanted, batch_size, frozenset(shapes), tuple(reshaped)
 
@@ -164,7 +152,8 @@ class Contract:
                 f"expected {count} but got {len(names)} inputs for model '{self.name}'. Got"
                 f" input(s) {_show(names)}, but "
                 + (problem if missing else f"the model has no input(s) {_show(unknown)}")
-                + "."
+                + ".",
+                MissingInput if missing else InferenceError,
             )
 
     def _batch_size(self, layout: Layout) -> int:
@@ -192,7 +181,8 @@ class Contract:
     def _unexpected(self, side: str, name: str, declared: dict[str, Declared]) -> _Refusal:
         return _Refusal(
             f"unexpected inference {side} '{name}' for model '{self.name}';"
-            f" it has {_show(list(declared))}"
+            f" it has {_show(list(declared))}",
+            has_label=False,
         )
 
     def _judge_response_uncached(
@@ -228,9 +218,24 @@ class Contract:
         message = f"output '{name}' of model '{self.name}' {problem}"
         if self._strict:
             raise _Refusal(message)
+        name = name[:_LONGEST_WARNED_NAME]
         if (name, kind) not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add((name, kind))
             log.warning("%s", message)
+
+
+def to_inner(declared: Declared, shape: Shape) -> Shape:
+    """The shape that the model sees, after the config's `reshape`."""
+    return (
+        _reshape(shape, declared.outer, declared.inner) if _fits(shape, declared.outer) else shape
+    )
+
+
+def _layout_bytes(arguments: tuple[Any, ...], verdict: object) -> int:
+    layout, names = arguments[:2]
+    return sum(64 + len(name) + 8 * len(shape) for name, _, shape in layout) + sum(
+        8 + len(name) for name in names
+    )
 
 
 def _fits(shape: Shape, pattern: Shape) -> bool:

@@ -57,7 +57,7 @@ class Entry:
         calls = [
             call
             for model in self.booting
-            for instance in model.instances
+            for instance in model.pool.all()
             if instance.stub is not None
             for call in instance.stub.session.bls.requests()
         ]

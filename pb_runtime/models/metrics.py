@@ -52,7 +52,8 @@ class Metrics:
     def add_series(
         self, owner: object, name: str, labels: dict[str, str], bounds: list[float]
     ) -> int:
-        family = self._families[name]
+        if (family := self._families.get(name)) is None:
+            raise _invalid(f"there is no metric family {name!r}")
         for label in labels:
             if not _LABEL.fullmatch(label) or (label == "le" and family.kind == "histogram"):
                 raise _invalid(f"{label!r} cannot be the name of a label of {name}")
@@ -66,13 +67,13 @@ class Metrics:
         return family.series[key].id
 
     def update(self, series: int, how: str, value: float) -> None:
-        found = self._series[series]
+        found = self._find(series)
         found.value = float(value) + (0 if how == "set" else found.value)
         if how == "observe":
             found.counts[bisect_left(found.bounds, value)] += 1
 
     def value(self, series: int) -> float:
-        return self._series[series].value
+        return self._find(series).value
 
     def forget(self, owner: object) -> None:
         for name, family in list(self._families.items()):
@@ -83,6 +84,11 @@ class Metrics:
             family.owners.discard(owner)
             if not family.owners:
                 del self._families[name]
+
+    def _find(self, series: int) -> Series:
+        if series not in self._series:
+            raise _invalid("this metric is gone, with the model that made it")
+        return self._series[series]
 
     def snapshot(self) -> dict[str, Any]:
         return {

@@ -1,4 +1,8 @@
-"""One loaded version of a model: the gate that each request and each response passes."""
+"""One loaded version of a model: the gate that each request and each response passes.
+
+On the way in it checks a request and hands it to its scheduler. On the way out it checks
+each response, and counts the outcome.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +13,19 @@ from pathlib import Path
 from time import monotonic_ns
 
 from pb_runtime.arena.arena import Arena
-from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host.instance import Instance, State
+from pb_runtime.errors import Code, DeadlineExceeded, InferenceError, NeedsStream, restate
+from pb_runtime.host.batch import Batch
+from pb_runtime.loop.reactor import Reactor
+from pb_runtime.loop.workers import Line
 from pb_runtime.models.contract import Contract
-from pb_runtime.models.statistics import Statistics
 from pb_runtime.options import flag_option
 from pb_runtime.repository import Config
-from pb_runtime.request import Request, Sink
+from pb_runtime.request import COPYING, NEW, Request
 from pb_runtime.scheduling.base import Scheduler
-from pb_runtime.tensors import move_to_cpu
+from pb_runtime.scheduling.deadlock import break_deadlock
+from pb_runtime.scheduling.pool import InstancePool
+from pb_runtime.snapshots import ModelInfo, Statistics, Tally
+from pb_runtime.tensors import any_on_device, move_to_cpu
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.tensor import WireTensor
 
@@ -25,73 +33,40 @@ from pb_runtime.wire.tensor import WireTensor
 class Model:
     """The loader makes it, and calls `configure` once the config is complete."""
 
+    info: ModelInfo
     config: Config
     contract: Contract
     scheduler: Scheduler
     make_scheduler: Callable[[], Scheduler]  # an empty one, over the same instances
     decoupled: bool
 
-    def __init__(self, name: str, version: int, directory: Path) -> None:
+    def __init__(
+        self, name: str, version: int, directory: Path, reactor: Reactor, arena: Arena
+    ) -> None:
         self.name = name
         self.version = version
         self.directory = directory  # the model's own folder, above its versions
-        self.instances: list[Instance] = []
+        self.pool = InstancePool(reactor)
+        self.unanswered: set[Request] = set()  # accepted, and not answered in full
         self.statistics = Statistics()
         self.callees: set[str] = set()  # the models that it has called
         self.closed = False
         self.cleanup = ExitStack()  # what to let go of once its stubs are gone
-        # Where its inputs are moved to, if they can be on a GPU and it does not take them there.
-        self.cpu_inputs: Arena | None = None
+        self._arena = arena
+        self._copies = Line(reactor.offload)
 
-    def configure(self, config: Config, strict: bool) -> None:
+    def configure(self, config: Config, strict: bool, takes_cpu_inputs_only: bool = False) -> None:
         self.config = config
-        self.contract = Contract(config, flag_option(config, "PB_STRICT", strict))
+        self.contract = contract = Contract(config, flag_option(config, "PB_STRICT", strict))
         self.decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self.info = ModelInfo(
+            self.name, self.version, self.directory, config, self.decoupled,
+            contract.max_batch_size, contract.inputs, contract.outputs, takes_cpu_inputs_only,
+        )  # fmt: skip
         self._is_ensemble = "ensemble_scheduling" in config
 
-    def submit(self, request: Request) -> None:
-        """Accept a request, or raise. On the way in, `is_decoupled` says a stream is welcome."""
-        if self.closed:
-            raise self.stopped_error()
-        if self.decoupled and not request.is_decoupled:
-            how = "'decoupled=True'" if request.caller else "stream() or astream()"
-            raise InferenceError(
-                f"Model {self.name} is using the decoupled. This call doesn't support models with"
-                f" decoupled transaction policy, which send any number of responses; use {how}",
-                Code.UNSUPPORTED,
-                model=self.name,
-            )
-        self.contract.admit(request)
-        if self.cpu_inputs is not None:
-            move_to_cpu(self.cpu_inputs, request.inputs)
-        request.is_decoupled = self.decoupled
-        request.model_version = self.version
-        request.received_ns = monotonic_ns()
-        sink = request.sink
-        request.sink = partial(self._respond, request, sink)
-        self.statistics.unanswered.add(request)
-        try:
-            self.scheduler.submit(request)
-        except InferenceError as error:
-            request.sink = sink
-            error.model = error.model or self.name
-            self.statistics.record_outcome(request, error, request.received_ns)
-            raise
-
-    def adapt(self, tensors: list[WireTensor]) -> None:
-        self.contract.adapt(tensors, self.contract.inputs)
-
-    def requires(self, names: Collection[str]) -> bool:
-        declared = self.contract.inputs
-        return any(name in declared and not declared[name].optional for name in names)
-
-    def state(self) -> State:
-        """That of its best instance."""
-        states = {instance.state for instance in self.instances} or {State.READY}
-        return next(state for state in (State.READY, *State) if state in states)
-
     def is_idle(self) -> bool:
-        return not self.statistics.open and not self.scheduler.has_sequences()
+        return not self.unanswered and not self.scheduler.has_sequences()
 
     def close(self) -> None:
         """Fail the requests that are waiting, and let a load that is under way add nothing."""
@@ -102,7 +77,80 @@ class Model:
     def stopped_error(self) -> InferenceError:
         return InferenceError(f"model '{self.name}' was stopped", Code.UNAVAILABLE)
 
-    def _respond(self, request: Request, sink: Sink, response: Response) -> None:
+    # The way in.
+
+    def submit(self, request: Request) -> None:
+        """Accept a request, or raise. On the way in, `is_decoupled` says a stream is welcome."""
+        if self.closed:
+            raise self.stopped_error()
+        if self.decoupled and not request.is_decoupled:
+            how = "'decoupled=True'" if request.caller else "stream() or astream()"
+            raise NeedsStream(
+                f"Model {self.name} is using the decoupled. This call doesn't support models with"
+                f" decoupled transaction policy, which send any number of responses; use {how}",
+                model=self.name,
+            )
+        self.contract.admit(request)
+        request.is_decoupled = self.decoupled
+        request.model_version = self.version
+        request.received_ns = monotonic_ns()
+        request.gate = self
+        self.unanswered.add(request)
+        if self.info.takes_cpu_inputs_only and self._copy_inputs(request):
+            return
+        try:
+            self.scheduler.submit(request)
+        except InferenceError as error:
+            request.gate = None
+            error.model = error.model or self.name
+            self._count_outcome(request, error, request.received_ns)
+            raise
+
+    def _copy_inputs(self, request: Request) -> bool:
+        """Say whether it must wait for its inputs to leave a GPU, or for an earlier request's."""
+        is_on_device = any_on_device(request.inputs)
+        if not (is_on_device or (request.correlation_id and self._copies.waiting)):
+            return False
+        request.move_to(COPYING, self)
+        copy = partial(move_to_cpu, self._arena, request.inputs) if is_on_device else None
+        self._copies.add(partial(self._submit_copied, request), copy)
+        return True
+
+    def _submit_copied(self, request: Request, failure: InferenceError | None) -> None:
+        if request.done:
+            return
+        request.move_to(NEW)
+        if failure is not None or self.closed:
+            return request.fail(failure or self.stopped_error())
+        try:
+            self.scheduler.submit(request)
+        except InferenceError as error:
+            return request.fail(restate(error))
+        break_deadlock(request)
+
+    # The holder of a request whose inputs are being copied.
+
+    def cancel(self, request: Request) -> None:
+        request.fail_cancelled()
+
+    def throttle(self, request: Request) -> None:
+        """It sends nothing yet."""
+
+    def obstacles(self, request: Request) -> list[Collection[Request]]:
+        return [()]
+
+    # As a step of an ensemble.
+
+    def adapt(self, tensors: list[WireTensor]) -> None:
+        self.contract.adapt(tensors, self.contract.inputs)
+
+    def requires(self, names: Collection[str]) -> bool:
+        declared = self.contract.inputs
+        return any(name in declared and not declared[name].optional for name in names)
+
+    # The way out.
+
+    def release(self, request: Request, response: Response) -> None:
         if response.error is None and not response.empty:
             if self._is_ensemble:
                 self.contract.adapt(response.outputs, self.contract.outputs)
@@ -110,5 +158,38 @@ class Model:
         if response.error is not None and not response.error.model:
             response.error.model = self.name
         if response.last:
-            self.statistics.record_outcome(request, response.error, monotonic_ns())
-        sink(response)
+            self._count_outcome(request, response.error, monotonic_ns())
+
+    def count_batch(self, batch: Batch) -> None:
+        size, statistics = 0, self.statistics
+        for request in batch.requests:
+            size += request.batch_size
+        tally = statistics.batches.get(size) or statistics.batches.setdefault(size, Tally())
+        tally.count += 1
+        tally.ns += batch.compute_ns
+        statistics.compute_ns += batch.compute_ns * len(batch.requests)
+
+    def _count_outcome(self, request: Request, error: InferenceError | None, now_ns: int) -> None:
+        self.unanswered.discard(request)
+        statistics = self.statistics
+        statistics.last_ns = now_ns
+        if error is None:
+            tally = statistics.success
+            statistics.inferences += request.batch_size
+            statistics.queue_ns += request.started_ns - request.received_ns
+            if request.step_times is not None:
+                statistics.queue_ns += request.step_times.queue_ns
+                statistics.compute_ns += request.step_times.compute_ns
+        else:
+            tally = statistics.failure
+            statistics.failures[_reason(request, error)] += 1
+        tally.count += 1
+        tally.ns += now_ns - request.received_ns
+
+
+def _reason(request: Request, error: InferenceError) -> str:
+    if error.code is Code.CANCELLED:
+        return "CANCELED"
+    if request.started_ns:
+        return "BACKEND"
+    return "REJECTED" if isinstance(error, DeadlineExceeded) else "OTHER"

@@ -2,40 +2,38 @@
 
 from __future__ import annotations
 
-import logging
-from concurrent.futures import TimeoutError as FutureTimeout
+from collections.abc import Callable
 
 from pb_runtime.errors import InferenceError
 from pb_runtime.host.instance import Instance, State
+from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.models.model import Model
-from pb_runtime.models.router import Router
 from pb_runtime.scheduling.ensemble_plan import steps_of
-
-log = logging.getLogger("pb_runtime")
 
 HOOK_SECONDS = 5.0
 
 
-def can_serve(router: Router, reactor: Reactor, name: str, version: int) -> bool:
+def can_serve(find: Callable[[str, int], Model], reactor: Reactor, name: str, version: int) -> bool:
     """Whether it is loaded and ready, as is every step of an ensemble. Blocks for their hooks."""
     try:
         with reactor.lock:
-            model = router.find(name, version)
+            model = find(name, version)
     except InferenceError:
         return False
     steps = steps_of(model.config) if "ensemble_scheduling" in model.config else []
     return is_ready(model, reactor) and all(
-        can_serve(router, reactor, step.model_name, step.model_version) for step in steps
+        can_serve(find, reactor, step.model_name, step.model_version) for step in steps
     )
 
 
 def is_ready(model: Model, reactor: Reactor) -> bool:
     """Block for the hooks' answers, at most HOOK_SECONDS each."""
     with reactor.lock:
-        if model.state() is not State.READY:
+        if model.pool.state() is not State.READY:
             return False
-    return all(_agrees(instance, reactor) for instance in model.instances)
+        instances = model.pool.all()
+    return all(_agrees(instance, reactor) for instance in instances)
 
 
 def _agrees(instance: Instance, reactor: Reactor) -> bool:
@@ -47,15 +45,14 @@ def _agrees(instance: Instance, reactor: Reactor) -> bool:
         if not instance.free:
             return stub.said_ready
         if stub.readiness is None or stub.readiness.done():
-            try:
-                stub.readiness = stub.session.call("is_ready", {})
-            except InferenceError:
-                return stub.said_ready
+            stub.readiness = stub.session.call("is_ready", {})
         question = stub.readiness
-    try:
-        answer = question.result(HOOK_SECONDS)
-    except FutureTimeout:
-        answer = InferenceError(f"no answer within {HOOK_SECONDS:g} s")
+        timer = reactor.timers.judge_later(HOOK_SECONDS, lambda: None)
+    reactor.wait_until(lambda: question.done() or timer.callback is None)
+    with reactor.lock:
+        timer.cancel()
+    late = InferenceError(f"no answer within {HOOK_SECONDS:g} s")
+    answer = question.result() if question.done() else late
     if isinstance(answer, InferenceError) and stub.said_ready:
         log.warning("is_ready() of model '%s' failed: %s", instance.model_name, answer)
     stub.said_ready = answer is True

@@ -1,7 +1,7 @@
 """Putting models right after an interrupt.
 
-The caller's own thread runs the protocol, so Ctrl-C can land between any two steps
-of it, and no signal handler may hold it off. Nothing that it may have touched is
+The caller's own thread runs the protocol, so Ctrl-C, or whatever else a signal handler
+raises, can land between any two steps of it. Nothing that it may have touched is
 trusted or mended. Requests get an error, schedulers are replaced, and so are stubs
 that had work, whose exit settles their loans.
 
@@ -10,6 +10,7 @@ An interrupt in a wait, or anywhere else outside the lock, needs none of this.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from pb_runtime.errors import Code, InferenceError
@@ -25,7 +26,7 @@ def interrupted() -> InferenceError:
     )
 
 
-def repair(router: Router, name: str | None) -> set[str]:
+def repair(router: Router, name: str | None, error: Callable[[], InferenceError]) -> set[str]:
     """Rebuild the model `name` and those that trade requests with it, and return their names.
 
     With no name, any model may have been touched.
@@ -39,19 +40,19 @@ def repair(router: Router, name: str | None) -> set[str]:
         names.update(*reached)
     touched = [model for model in models if model.name in names and not model.closed]
     for model in touched:  # all of them first, because one request's failure cancels others
-        _cut_loose(model)
+        _cut_loose(model, error)
     for model in touched:
-        for request in list(model.statistics.unanswered):
+        for request in list(model.unanswered):
             with suppress(Exception):  # its sink may be what was cut short
-                request.fail(interrupted())
-            model.statistics.unanswered.discard(request)
+                request.fail(error())
+            model.unanswered.discard(request)
     return names
 
 
-def _cut_loose(model: Model) -> None:
-    for instance in model.instances:
-        instance.distrust(interrupted(), has_state=model.scheduler.has_sequences())
-    for request in model.statistics.unanswered:
-        request.holder = None
+def _cut_loose(model: Model, error: Callable[[], InferenceError]) -> None:
+    for instance in model.pool.all():
+        instance.distrust(error(), has_state=model.scheduler.has_sequences())
+    for request in model.unanswered:
+        request.cut_loose()
     model.scheduler.abandon()
     model.scheduler = model.make_scheduler()

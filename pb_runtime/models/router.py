@@ -9,8 +9,8 @@ from __future__ import annotations
 from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.model import Model
-from pb_runtime.request import Request
-from pb_runtime.scheduling.deadlock import find_deadlock
+from pb_runtime.request import NEW, PARKED, Request
+from pb_runtime.scheduling.deadlock import break_deadlock
 from pb_runtime.wire.structs import SEQUENCE_START
 
 
@@ -35,17 +35,15 @@ class Router:
     def submit(self, request: Request) -> None:
         """Give a request to its model, or raise InferenceError."""
         entry = self.entries.get(request.model_name)
-        if entry and entry.latest and request.model_version == -1 and not entry.retiring:
-            entry.latest.submit(request)
-        elif entry is not None and entry.latest is None and entry.loads and request.caller:
+        if entry is not None and entry.latest is None and entry.loads and request.caller:
             entry.parked.append(request)
-            request.holder = entry
+            request.move_to(PARKED, entry)
         elif entry is not None and entry.retiring:
             self._submit_during_reload(entry, request)
         else:
             self.find(request.model_name, request.model_version).submit(request)
         if request.caller:
-            self._break_deadlock(request)
+            break_deadlock(request)
 
     def _submit_during_reload(self, entry: Entry, request: Request) -> None:
         retiring = [
@@ -59,20 +57,10 @@ class Router:
             for model in retiring:
                 model.scheduler.disown(request)
 
-    def _break_deadlock(self, request: Request) -> None:
-        circle = find_deadlock(request)
-        if circle is not None:
-            error = InferenceError(
-                f"this BLS call would deadlock: {' -> '.join(circle)}. Each of these models is"
-                " waiting for the next, and has no instance free to answer"
-            )
-            request.cancel(error)
-            request.fail(error)  # if it is already with a stub, whose event loop is stalled
-
     def _unpark(self, entry: Entry) -> None:
         while entry.parked and (entry.latest is not None or not entry.loads):
             request = entry.parked.pop(0)
-            request.holder = None
+            request.move_to(NEW)
             try:
                 self.submit(request)
             except InferenceError as error:

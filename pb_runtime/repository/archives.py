@@ -7,7 +7,6 @@ a file lock makes processes take turns, so an interrupted attempt is simply star
 
 import fcntl
 import hashlib
-import logging
 import os
 import shutil
 import tarfile
@@ -16,9 +15,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from . import lfs
+from pb_runtime.log import log
 
-log = logging.getLogger("pb_runtime")
+from . import lfs
 
 _CHUNK = 1 << 20
 

@@ -4,19 +4,17 @@ An error names the place and the cause in the user's terms, never in protobuf's.
 """
 
 import difflib
-import logging
 import re
 from collections.abc import Iterator
 
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.log import log
 
 from . import loose_json
 from .config import Config
 from .repeated_keys import repeated_keys
 from .schema import config_to_proto, new_message, proto_to_config
 from .text import line_at, tidy, undecoded_line
-
-log = logging.getLogger("pb_runtime")
 
 PLACEHOLDER = re.compile(r"\$\{[^}\n]*\}")
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
-from pb_runtime.errors import Code, InferenceError
-from pb_runtime.host.instance import Instance, State
+from pb_runtime.errors import InferenceError
+from pb_runtime.host.instance import Instance
 from pb_runtime.loop.timers import Timer, Timers
 from pb_runtime.request import Request
+from pb_runtime.scheduling.pool import InstancePool
 
 
 class Scheduler(ABC):
@@ -39,8 +40,8 @@ class Scheduler(ABC):
 class InstanceScheduler(Scheduler):
     """A scheduler that hands batches to instances. It holds the requests that wait for them."""
 
-    def __init__(self, instances: list[Instance], timers: Timers) -> None:
-        self._instances = instances
+    def __init__(self, pool: InstancePool, timers: Timers) -> None:
+        self._pool = pool
         self._timers = timers
         self._alarm: Timer | None = None
         self._alarm_ns = 0
@@ -53,40 +54,22 @@ class InstanceScheduler(Scheduler):
         """A waiting request sends nothing; its batch will pass the flag on."""
 
     def obstacles(self, request: Request) -> list[Collection[Request]]:
-        return [way for instance in self._instances for way in instance.obstacles()]
+        return self._pool.obstacles()
 
     def instance_changed(self, instance: Instance) -> None:
-        if (error := self._outage()) is not None:
+        if (error := self._pool.outage()) is not None:
             self.close(error)
         self.dispatch()
 
     def abandon(self) -> None:
         self._timers.cancel_all_of(self)
 
-    def replace(self, old: Instance, new: Instance) -> None:
-        """Give `new` the work that would have begun on `old`."""
-        new.listener = old.listener
-        self._instances[self._instances.index(old)] = new
+    def instance_added(self, instance: Instance) -> None: ...
+
+    def instance_removed(self, instance: Instance) -> None: ...
 
     def needs(self, instance: Instance) -> bool:
-        """Whether it will have more for an instance that was replaced."""
         return False
-
-    def forget(self, instance: Instance) -> None:
-        """An instance that was replaced has stopped."""
-
-    def _outage(self) -> InferenceError | None:
-        """Why no instance can be expected soon, if that is so."""
-        if any(instance.state is not State.FAILED for instance in self._instances):
-            return None
-        instance = self._instances[0]
-        assert instance.error is not None
-        return InferenceError(
-            f"model '{instance.model_name}' is not ready: it cannot restart, and will keep"
-            f" trying. {instance.error.message}",
-            Code.UNAVAILABLE,
-            traceback=instance.error.traceback,
-        )
 
     def _dispatch_at(self, due_ns: int, now_ns: int) -> None:
         if self._alarm is not None and self._alarm.callback is not None:

@@ -9,7 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from pb_runtime.errors import InferenceError
 from pb_runtime.request import Request
+
+
+def break_deadlock(request: Request) -> None:
+    """Fail a BLS call that has just found its holder, if it closes a circle."""
+    if request.caller and (circle := find_deadlock(request)) is not None:
+        request.abort(
+            InferenceError(
+                f"this BLS call would deadlock: {' -> '.join(circle)}. Each of these models is"
+                " waiting for the next, and has no instance free to answer"
+            )
+        )
 
 
 def find_deadlock(start: Request) -> list[str] | None:

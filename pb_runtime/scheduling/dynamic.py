@@ -9,42 +9,41 @@ from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance
 from pb_runtime.loop.timers import Timers
 from pb_runtime.repository import Config
-from pb_runtime.request import Request
+from pb_runtime.request import NEW, QUEUED, Request
 from pb_runtime.scheduling.base import InstanceScheduler
 from pb_runtime.scheduling.batching import BatchRule
 from pb_runtime.scheduling.ordering import Ordering
+from pb_runtime.scheduling.pool import InstancePool
 from pb_runtime.scheduling.queue import RequestQueue
 
 
 class DynamicBatcher(InstanceScheduler):
     def __init__(
-        self, config: Config, instances: list[Instance], timers: Timers, queue_limit: int
+        self, config: Config, pool: InstancePool, timers: Timers, queue_limit: int
     ) -> None:
-        super().__init__(instances, timers)
+        super().__init__(pool, timers)
         settings = config.get("dynamic_batching", {})
         self._rule = BatchRule(config["max_batch_size"], settings)
         self._queue = RequestQueue(settings, queue_limit, timers, self.dispatch)
         self._ordering = Ordering() if settings.get("preserve_ordering") else None
         self._starts_at_once = not (self._rule.delay_ns or self._ordering)
-        for instance in instances:
-            instance.listener = self
+        pool.attach(self)
 
     def submit(self, request: Request) -> None:
-        instances = self._instances
-        instance = instances[0] if len(instances) == 1 and instances[0].free else self._freest()
+        instance = self._pool.freest()
         if instance is None:
-            if not self._queue.places and (error := self._outage()) is not None:
+            if not self._queue.places and (error := self._pool.outage()) is not None:
                 raise error
         elif self._starts_at_once and not self._queue.places:
             instance.execute([request])
             return
         self._queue.push(request)
-        request.holder = self
+        request.move_to(QUEUED, self)
         if instance is not None:
             self.dispatch()
 
     def dispatch(self) -> None:
-        while self._queue.places and (instance := self._freest()) is not None:
+        while self._queue.places and (instance := self._pool.freest()) is not None:
             now_ns = monotonic_ns()
             batch, due_ns = self._rule.choose(self._queue, now_ns)
             if not batch:
@@ -76,22 +75,15 @@ class DynamicBatcher(InstanceScheduler):
     ) -> None:
         self._queue.put_back(undelivered)
         for request in undelivered:
-            request.holder = self
+            request.move_to(QUEUED, self)
         for request in undelivered:
             if request.cancelled and not request.done:
                 self.cancel(request)
         self.dispatch()
 
-    def _freest(self) -> Instance | None:
-        best, most = None, 0
-        for instance in self._instances:
-            if instance.free > most:
-                best, most = instance, instance.free
-        return best
-
     def _start(self, instance: Instance, batch: list[Request]) -> None:
         for request in batch:
-            request.holder = None
+            request.move_to(NEW)
             if self._ordering is not None:
                 self._ordering.enlist(request)
         instance.execute(batch)

@@ -15,10 +15,11 @@ from typing import Protocol
 
 from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.repository import Config
-from pb_runtime.request import Request, StepTimes
+from pb_runtime.request import RUNNING, Request, StepTimes
 from pb_runtime.scheduling.base import Scheduler
 from pb_runtime.scheduling.ensemble_inbox import Inbox, Inputs, Origin, Value
 from pb_runtime.scheduling.ensemble_plan import EnsemblePlan, PlannedStep, make_plan, steps_of
+from pb_runtime.window import MOST_HELD_BYTES, too_far_behind
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.tensor import WireTensor
 
@@ -92,7 +93,7 @@ class Run:
 
     def start(self) -> None:
         request = self._request
-        request.holder = self
+        request.move_to(RUNNING, self)
         request.started_ns = request.received_ns
         self._ensemble.runs.add(self)
         self._distribute(request.inputs, self._plan.inputs, Origin())
@@ -123,7 +124,7 @@ class Run:
             tensor = by_name.get(given_name)
             for index, own_name in self._plan.readers.get(name, ()):
                 value = Value(tensor and tensor.alias(own_name), origin)
-                self._inboxes[index].waiting[own_name].append(value)
+                self._inboxes[index].put(own_name, value)
 
     def _pass_on(self, index: int, origin: Origin, response: Response) -> None:
         """Distribute what a step has made of the inputs that came from `origin`."""
@@ -229,6 +230,10 @@ class Run:
         was_silent = self._responses[index] == earlier and self._plan.steps[index].streamed
         if not response.empty or was_silent:
             self._pass_on(index, origin, response)
+        # A stream is not paused while its reader waits for another input, so its values pile up.
+        if any(inbox.heap_bytes > MOST_HELD_BYTES for inbox in self._inboxes):
+            error = too_far_behind(self._plan.steps[index].model_name, MOST_HELD_BYTES)
+            return self.finish(Response([], error=self._ensemble.blame(error)))
         self._advance()
 
 

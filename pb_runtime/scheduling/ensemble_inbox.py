@@ -11,6 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pb_runtime.scheduling.ensemble_plan import PlannedStep
+from pb_runtime.window import heap_bytes
 from pb_runtime.wire.tensor import WireTensor
 
 
@@ -29,6 +30,7 @@ class Value:
     tensor: WireTensor | None
     origin: Origin
     is_new: bool = True  # no run has taken it yet
+    heap_bytes: int = 0
 
 
 @dataclass(slots=True)
@@ -47,6 +49,13 @@ class Inbox:
     def __init__(self, step: PlannedStep) -> None:
         self._step = step
         self.waiting: dict[str, deque[Value]] = {name: deque() for name in step.inputs}
+        self.heap_bytes = 0  # of the streamed values
+
+    def put(self, name: str, value: Value) -> None:
+        self.waiting[name].append(value)
+        if name in self._step.streamed:
+            value.heap_bytes = heap_bytes(filter(None, [value.tensor]), value.origin.parameters)
+            self.heap_bytes += value.heap_bytes
 
     def is_ready(self) -> bool:
         """Whether `take` has a set of inputs. Drops the values that nothing can match any more."""
@@ -60,14 +69,16 @@ class Inbox:
             if not behind:
                 return True
             for queue in behind:
-                queue.popleft()
+                self.heap_bytes -= queue.popleft().heap_bytes
         return False
 
     def take(self) -> Inputs:
         inputs = Inputs([], Origin(), set(), False)
         for name, queue in self.waiting.items():
             is_reused = name in self._step.reused
-            value = queue[0] if is_reused else queue.popleft()
+            value = queue[0]
+            if not is_reused:
+                self.heap_bytes -= queue.popleft().heap_bytes
             if value.tensor is not None:
                 inputs.tensors.append(value.tensor.alias(name) if is_reused else value.tensor)
                 inputs.has_news |= value.is_new and name in self._step.streamed

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from pathlib import Path
 
 from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.log import log
 from pb_runtime.repository import lfs
 from pb_runtime.wire import dtypes, strings
 from pb_runtime.wire.tensor import WireTensor
-
-log = logging.getLogger("pb_runtime")
 
 
 def read_sample(

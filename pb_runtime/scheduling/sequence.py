@@ -19,30 +19,32 @@ from time import monotonic_ns
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
-from pb_runtime.loop.timers import Timers
+from pb_runtime.loop.reactor import Reactor
+from pb_runtime.loop.workers import Line
 from pb_runtime.repository import Config
-from pb_runtime.request import Request, Sink
+from pb_runtime.request import NEW, QUEUED, Request
 from pb_runtime.scheduling.base import InstanceScheduler
 from pb_runtime.scheduling.ordering import Ordering
+from pb_runtime.scheduling.pool import InstancePool
 from pb_runtime.scheduling.queue import queue_full
-from pb_runtime.scheduling.sequence_inputs import Controls, States
+from pb_runtime.scheduling.sequence_inputs import Controls, StateKeeper, States
 from pb_runtime.scheduling.slots import Sequence, Slots
-from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
 
 _REMEMBERED_ENDINGS = 4096
+_LONGEST_REMEMBERED_ID = 1024
 
 
 class SequenceBatcher(InstanceScheduler):
     def __init__(
         self,
         config: Config,
-        instances: list[Instance],
-        timers: Timers,
+        pool: InstancePool,
+        reactor: Reactor,
         queue_limit: int,
         states: States,
     ) -> None:
-        super().__init__(instances, timers)
+        super().__init__(pool, reactor.timers)
         settings = config["sequence_batching"]
         self._name: str = config["name"]
         self._iterative: bool = settings.get("iterative_sequence", False)
@@ -52,15 +54,16 @@ class SequenceBatcher(InstanceScheduler):
         self._controls = Controls(config)
         self._states = states
         self._config = config
-        self._slots = {instance: Slots(instance, config) for instance in instances}
+        self._slots: dict[Instance, Slots] = {}
+        # A sequence's next request must wait for its state, which may be on its way from a GPU.
+        self._copies = Line(reactor.offload)
         self._by_id: dict[int | str, Sequence] = {}
         self._sequence_of: dict[Request, Sequence] = {}  # waiting and running requests
         self._backlog: OrderedDict[Sequence, None] = OrderedDict()
         # Why each recent sequence ended early, to tell its next request.
         self._endings: OrderedDict[int | str, InferenceError] = OrderedDict()
         self._ids = itertools.count(1)
-        for instance in instances:
-            instance.listener = self
+        pool.attach(self)
 
     def submit(self, request: Request) -> None:
         if self._iterative:
@@ -77,9 +80,9 @@ class SequenceBatcher(InstanceScheduler):
         sequence.accepting = not (request.flags & SEQUENCE_END or self._iterative)
         sequence.waiting.append(request)
         self._sequence_of[request] = sequence
-        request.holder = self
+        request.move_to(QUEUED, self)
         if self._states.input_of:
-            request.sink = partial(self._keep_state, sequence, request.sink)
+            request.keeper = StateKeeper(self._states, sequence, self._copies)
         self._advance(sequence)
         self.dispatch()
         if request.timeout and sequence in self._backlog:
@@ -99,14 +102,13 @@ class SequenceBatcher(InstanceScheduler):
     def has_sequences(self) -> bool:
         return bool(self._by_id)
 
-    def replace(self, old: Instance, new: Instance) -> None:
-        super().replace(old, new)
-        self._slots[new] = Slots(new, self._config)
+    def instance_added(self, instance: Instance) -> None:
+        self._slots[instance] = Slots(instance, self._config)
 
     def needs(self, instance: Instance) -> bool:
         return instance in self._slots and bool(self._slots[instance].seated)
 
-    def forget(self, instance: Instance) -> None:
+    def instance_removed(self, instance: Instance) -> None:
         self._slots.pop(instance, None)
 
     def dispatch(self) -> None:
@@ -138,11 +140,13 @@ class SequenceBatcher(InstanceScheduler):
             self._abort(sequence, error)
 
     def batch_done(self, instance: Instance, batch: Batch) -> None:
-        for request in batch.requests:
-            if request in self._sequence_of:
-                again = not request.done and batch.wants_reschedule(request)
-                self._step_done(self._sequence_of[request], again)
-        self.dispatch()
+        self._copies.add(lambda _: self._step_all(batch), None)
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._slots.clear()
+        self._backlog.clear()
+        self._sequence_of.clear()
 
     def instance_changed(self, instance: Instance) -> None:
         if instance.state is State.FAILED:
@@ -176,7 +180,7 @@ class SequenceBatcher(InstanceScheduler):
         if not request.flags & SEQUENCE_START and not self.continues(request):
             ending = self._endings.get(request.correlation_id)
             raise restate(ending or self._missing_start(request.correlation_id))
-        if (error := self._outage()) is not None:
+        if (error := self._pool.outage()) is not None:
             raise error
         if len(self._sequence_of) >= self._queue_limit:
             raise queue_full(request, len(self._sequence_of))
@@ -188,7 +192,7 @@ class SequenceBatcher(InstanceScheduler):
         )
 
     def _roomiest(self) -> Slots | None:
-        usable = (self._slots[i] for i in self._instances if i.state is not State.FAILED)
+        usable = (self._slots[i] for i in self._pool.active if i.state is not State.FAILED)
         return min(filter(Slots.has_room, usable), key=lambda s: len(s.seated), default=None)
 
     def _start(self, slots: Slots, chosen: list[Sequence]) -> None:
@@ -196,7 +200,7 @@ class SequenceBatcher(InstanceScheduler):
         for sequence in chosen:
             slots.ready.remove(sequence)
             request = sequence.running = sequence.waiting.popleft()
-            request.holder = None
+            request.move_to(NEW)
             if request.flags & SEQUENCE_START:
                 sequence.state = dict(self._states.initial)
             if self._iterative:  # a second holder: each step gets the inputs as they came
@@ -210,13 +214,9 @@ class SequenceBatcher(InstanceScheduler):
             if self._ordering is not None:
                 self._ordering.enlist(request)
             batch.append(request)
-        started = slots.instance.execute(batch)
         for sequence in chosen:
-            if started:
-                sequence.in_model = True
-            else:
-                self._step_done(sequence, again=False)
-                self._abort(sequence, self._missing_start(sequence.id, "lost a request"))
+            sequence.in_model = True
+        slots.instance.execute(batch)
 
     def _filler(self, like: Request) -> Request:
         inputs = [tensor.alias(tensor.name) for tensor in like.inputs]
@@ -224,12 +224,13 @@ class SequenceBatcher(InstanceScheduler):
         filler.inputs += self._controls.inputs(filler, ready=False)
         return filler
 
-    def _keep_state(self, sequence: Sequence, sink: Sink, response: Response) -> None:
-        try:
-            response.outputs = self._states.take(response.outputs, sequence.state)
-        except InferenceError as error:
-            response.outputs, response.error = [], restate(error)
-        sink(response)
+    def _step_all(self, batch: Batch) -> None:
+        for request in batch.requests:
+            if (sequence := self._sequence_of.get(request)) and sequence.running is request:
+                self._step_done(sequence, not request.done and batch.wants_reschedule(request))
+                if batch.block is None:  # the arena had no room for the batch
+                    self._abort(sequence, self._missing_start(sequence.id, "lost a request"))
+        self.dispatch()
 
     def _step_done(self, sequence: Sequence, again: bool) -> None:
         request, sequence.running = sequence.running, None
@@ -245,7 +246,7 @@ class SequenceBatcher(InstanceScheduler):
 
     def _put_back(self, sequence: Sequence, request: Request) -> None:
         del request.inputs[sequence.own_inputs :]
-        request.holder = self
+        request.move_to(QUEUED, self)
         sequence.waiting.appendleft(request)
 
     def _advance(self, sequence: Sequence) -> None:
@@ -259,7 +260,7 @@ class SequenceBatcher(InstanceScheduler):
                 sequence.slots.ready.add(sequence)
         elif sequence.accepting:
             expire = partial(self._expire, sequence)
-            sequence.idle_timer = self._timers.call_later(self._idle_seconds, expire)
+            sequence.idle_timer = self._timers.judge_later(self._idle_seconds, expire)
         else:
             self._backlog.pop(sequence, None)
             sequence.leave_backlog()
@@ -302,7 +303,8 @@ class SequenceBatcher(InstanceScheduler):
             sequence.accepting = False
             if sequence.slots is not None:
                 sequence.slots.ready.discard(sequence)
-            self._endings[sequence.id] = ending or error
+            if len(str(sequence.id)) <= _LONGEST_REMEMBERED_ID:
+                self._endings[sequence.id] = ending or error
             if len(self._endings) > _REMEMBERED_ENDINGS:
                 self._endings.popitem(last=False)
         self._advance(sequence)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +11,13 @@ import numpy as np
 from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.loop.workers import Line
 from pb_runtime.repository import Config
 from pb_runtime.request import Request
 from pb_runtime.scheduling.samples import read_sample
+from pb_runtime.scheduling.slots import Sequence
 from pb_runtime.wire import dtypes
+from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
 from pb_runtime.wire.tensor import WireTensor, prepare
 
@@ -86,14 +91,45 @@ class States:
             else:
                 self.initial[name] = tensors.zeros(arena, name, dtype, shape)
 
-    def take(self, outputs: list[WireTensor], state: dict[str, WireTensor]) -> list[WireTensor]:
-        """Store the outputs that are state, and return those that are for the caller.
+    def take(self, response: Response) -> list[WireTensor]:
+        """The outputs that are state, under their input names. Only the caller's stay behind."""
+        outputs, input_of = response.outputs, self.input_of
+        response.outputs = [
+            t for t in outputs if t.name not in input_of or t.name in self._published
+        ]
+        return [
+            tensor.alias(input_of[tensor.name]) for tensor in outputs if tensor.name in input_of
+        ]
 
-        If one cannot be brought from its GPU, this raises, and the state stays as it was.
-        """
-        taken = [t.alias(self.input_of[t.name]) for t in outputs if t.name in self.input_of]
-        if self._cpu_arena is not None:
-            tensors.move_to_cpu(self._cpu_arena, taken)
-        for tensor in taken:
-            state[tensor.name] = tensor
-        return [t for t in outputs if t.name not in self.input_of or t.name in self._published]
+    def copy_for(self, state: list[WireTensor]) -> Callable[[], None] | None:
+        """The slow work that must come before the model can get this state again, if any."""
+        if self._cpu_arena is None or not tensors.any_on_device(state):
+            return None
+        return partial(tensors.move_to_cpu, self._cpu_arena, state)
+
+
+class StateKeeper:
+    """Stores the state in each of one sequence's responses, and sends the rest back."""
+
+    def __init__(self, states: States, sequence: Sequence, line: Line) -> None:
+        self._states = states
+        self._sequence = sequence
+        self._line = line
+
+    def keep(self, request: Request, response: Response) -> None:
+        taken = self._states.take(response)
+        self._line.add(partial(self._store, request, response, taken), self._states.copy_for(taken))
+
+    def _store(
+        self,
+        request: Request,
+        response: Response,
+        taken: list[WireTensor],
+        failure: InferenceError | None,
+    ) -> None:
+        """If the state cannot be brought from its GPU, the sequence keeps the one that it had."""
+        if failure is None:
+            self._sequence.state.update((tensor.name, tensor) for tensor in taken)
+        else:
+            response.outputs, response.error = [], failure
+        request.send_back(response)

@@ -8,16 +8,12 @@ from functools import cache, partial
 from importlib.metadata import version as version_of
 from typing import Any
 
-from pb_runtime.errors import Code, InferenceError
-from pb_runtime.loading.status import state_of
-from pb_runtime.models.contract import Declared
-from pb_runtime.models.entry import Entry
-from pb_runtime.models.model import Model
-from pb_runtime.models.readiness import can_serve
+from pb_runtime.errors import Code, InferenceError, NotInRepository
 from pb_runtime.server.core import Core, in_thread
 from pb_runtime.server.cuda_region import CudaRegion
 from pb_runtime.server.plan import parse_version
 from pb_runtime.server.refusals import invalid
+from pb_runtime.snapshots import Declared, ModelSnapshot, VersionSnapshot
 
 Document = dict[str, Any]
 
@@ -40,39 +36,33 @@ async def server_ready(core: Core) -> bool:
         return False
     if core.stopping.is_set() or not core.settings.strict_readiness:
         return not core.stopping.is_set()
-    with core.engine.reactor.lock:
-        # One that is being added, was unloaded, or that a client failed to add, takes no
-        # traffic away from the others.
-        names = [
-            entry.name
-            for entry in core.engine.catalog.entries.values()
-            if entry.latest or (entry.error and entry.name not in core.declined)
-        ]
-    return await in_thread(lambda: all(_is_ready(core, name, -1) for name in names))
+    # One that is being added, was unloaded, or that a client failed to add, takes no
+    # traffic away from the others.
+    names = [
+        name
+        for name, model in core.engine.snapshot().items()
+        if model.versions or (model.has_failed and name not in core.declined)
+    ]
+    return await in_thread(lambda: all(map(core.engine.is_ready, names)))
 
 
 async def model_ready(core: Core, name: str, version: str) -> bool:
-    return await in_thread(partial(_is_ready, core, name, parse_version(version)))
-
-
-def _is_ready(core: Core, name: str, version: int) -> bool:
-    engine = core.engine
-    return not engine.refusal and can_serve(engine.catalog, engine.reactor, name, version)
+    return await in_thread(partial(core.engine.is_ready, name, parse_version(version)))
 
 
 def model_metadata(core: Core, name: str, version: str) -> Document:
-    models = _models(core, name, version)
+    models = [each.info for each in _versions(core, name, version)]
     model = models[-1]
     return {
         "name": name,
         "versions": [str(each.version) for each in models],
         "platform": model.config["platform"] or model.config["backend"],
-        "inputs": _tensors(model.contract.inputs),
-        "outputs": _tensors(model.contract.outputs),
+        "inputs": _tensors(model.inputs),
+        "outputs": _tensors(model.outputs),
     }
 
 
-def _tensors(declared: dict[str, Declared]) -> list[Document]:
+def _tensors(declared: Mapping[str, Declared]) -> list[Document]:
     return [
         {"name": name, "datatype": entry.dtype, "shape": list(entry.outer)}
         for name, entry in declared.items()
@@ -83,43 +73,44 @@ def model_config(core: Core, name: str, version: str) -> Document:
     return core.model(name, parse_version(version)).config
 
 
-def _models(core: Core, name: str, version: str) -> list[Model]:
+def _versions(core: Core, name: str, version: str) -> list[VersionSnapshot]:
     """The version that is named, or else all of them, oldest first."""
-    with core.engine.reactor.lock:
-        model = core.model(name, number := parse_version(version))
-        versions = core.engine.catalog.entries[name].versions
-        return list(versions.values()) if number == -1 else [model]
+    number = parse_version(version)
+    core.engine.require_open()
+    while True:
+        loaded = [each for model in core.engine.snapshot(name).values() for each in model.versions]
+        if chosen := [each for each in loaded if number in (-1, each.info.version)]:
+            return chosen
+        core.model(name, number)  # which raises and says why, unless it has just been loaded
 
 
-def served(core: Core) -> list[Model]:
-    """Under the lock."""
-    entries = sorted(core.engine.catalog.entries.items())
-    return [model for _, entry in entries for model in entry.versions.values()]
+def served(core: Core) -> list[VersionSnapshot]:
+    models = sorted(core.engine.snapshot().items())
+    return [version for _, model in models for version in model.versions]
 
 
 def statistics(core: Core, name: str, version: str) -> Document:
-    with core.engine.reactor.lock:
-        try:
-            models = _models(core, name, version) if name else served(core)
-        except InferenceError as error:
-            phrase = f"requested model '{name}' is not available"
-            if version and any(model.name == name for model in served(core)):
-                phrase = f"requested model version is not available for model '{name}'"
-            raise invalid(f"{phrase}: {error.message}") from None
-        return {"model_stats": [_statistics(model) for model in models]}
+    try:
+        models = _versions(core, name, version) if name else served(core)
+    except InferenceError as error:
+        phrase = f"requested model '{name}' is not available"
+        if version and any(model.info.name == name for model in served(core)):
+            phrase = f"requested model version is not available for model '{name}'"
+        raise invalid(f"{phrase}: {error.message}") from None
+    return {"model_stats": [_statistics(model) for model in models]}
 
 
-def _statistics(model: Model) -> Document:
+def _statistics(model: VersionSnapshot) -> Document:
     """Tensors reach a stub by handle, so no time goes to `compute_input` or `compute_output`."""
     numbers = model.statistics
     count = numbers.success.count
     last_ns = numbers.last_ns and time.time_ns() - (time.monotonic_ns() - numbers.last_ns)
     return {
-        "name": model.name,
-        "version": str(model.version),
+        "name": model.info.name,
+        "version": str(model.info.version),
         "last_inference": last_ns // 1_000_000,
         "inference_count": numbers.inferences,
-        "execution_count": executions(model),
+        "execution_count": model.executions,
         "inference_stats": {
             "success": _duration(count, numbers.success.ns),
             "fail": _duration(numbers.failure.count, numbers.failure.ns),
@@ -135,12 +126,6 @@ def _statistics(model: Model) -> Document:
         ],
         "memory_usage": [],
     }
-
-
-def executions(model: Model) -> int:
-    if "ensemble_scheduling" in model.config:
-        return model.statistics.success.count
-    return sum(tally.count for tally in model.statistics.batches.values())
 
 
 def _compute(count: int, ns: int) -> Document:
@@ -161,21 +146,21 @@ async def index(core: Core, only_ready: bool) -> list[Document]:
 
 
 def _index(core: Core) -> list[Document]:
-    found = core.engine.catalog.discover(allow_empty=True)
+    found = core.engine.discover(allow_empty=True)
     rows: dict[str, list[Document]] = {name: [{"name": name}] for name in found}
-    with core.engine.reactor.lock:
-        for entry in core.engine.catalog.entries.values():
-            rows[entry.name] = _rows(entry)
+    rows |= {name: _rows(model) for name, model in core.engine.snapshot().items()}
     flat = [row for _, each in sorted(rows.items()) for row in each]
     for row in flat:
-        if row.get("state") == "READY" and not _is_ready(core, row["name"], int(row["version"])):
+        if row.get("state") == "READY" and not core.engine.is_ready(
+            row["name"], int(row["version"])
+        ):
             row.update(state="UNAVAILABLE", reason="its is_ready() does not return True")
     return flat
 
 
-def _rows(entry: Entry) -> list[Document]:
-    state, reason = state_of(entry)
-    if state == "UNAVAILABLE" and entry.retiring and not entry.latest:
+def _rows(entry: ModelSnapshot) -> list[Document]:
+    state, reason = entry.state, entry.reason
+    if state == "UNAVAILABLE" and entry.is_unloading:
         state, reason = "UNLOADING", ""
     row = {"name": entry.name, "state": state} | ({"reason": reason} if reason else {})
     return [{**row, "version": str(version)} for version in entry.last_versions] or [row]
@@ -183,18 +168,17 @@ def _rows(entry: Entry) -> list[Document]:
 
 async def load(core: Core, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
     _require_control(core)
-    entries = core.engine.catalog.entries
-    had_failed = name in entries and entries[name].error is not None
+    had_failed = any(model.has_failed for model in core.engine.snapshot(name).values())
     try:
-        await in_thread(partial(core.engine.catalog.load, name, config, files))
+        await in_thread(partial(core.engine.load, name, config, files))
     except InferenceError as error:
-        if name in entries and not had_failed:
+        if core.engine.snapshot(name) and not had_failed:
             core.declined.add(name)
         # Whatever the cause, it lies in the files that the client chose.
         code = error.code if error.code is Code.UNAVAILABLE else Code.INVALID_ARG
         cause = error.message.removeprefix(f"failed to load '{name}': ")
         message = f"load failed for model '{name}': {cause}"
-        if cause.startswith("failed to poll"):
+        if isinstance(error, NotInRepository):
             message = f"failed to load '{name}', {cause}"
         raise InferenceError(message, code, traceback=error.traceback) from None
 
@@ -202,7 +186,7 @@ async def load(core: Core, name: str, config: str | None, files: Mapping[str, by
 async def unload(core: Core, name: str, dependents: bool) -> None:
     """The model takes no request once this returns, and its open ones go on to their end."""
     _require_control(core)
-    await in_thread(partial(core.engine.catalog.unload, name, dependents))
+    await in_thread(partial(core.engine.unload, name, dependents))
 
 
 def _require_control(core: Core) -> None:

@@ -6,20 +6,20 @@ import math
 
 import numpy as np
 
-from pb_runtime.models.model import Model
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.values import numbers_of
+from pb_runtime.snapshots import ModelInfo
 from pb_runtime.wire import strings
 from pb_runtime.wire.tensor import WireTensor
 
 
-def classify(model: Model, tensor: WireTensor, count: int, labels: list[bytes]) -> WireTensor:
+def classify(model: ModelInfo, tensor: WireTensor, count: int, labels: list[bytes]) -> WireTensor:
     if tensor.dtype in ("BYTES", "BOOL"):
         raise invalid(
             f"class result not available for output due to unsupported type '{tensor.dtype}':"
             f" '{tensor.name}' holds no scores"
         )
-    batch = tensor.shape[:1] if model.contract.max_batch_size else ()
+    batch = tensor.shape[:1] if model.max_batch_size else ()
     rows = numbers_of(tensor).reshape(math.prod(batch), math.prod(tensor.shape[len(batch) :]))
     is_float = rows.dtype.kind == "f"
     # Inverting the bits reverses the order of integers without overflow.

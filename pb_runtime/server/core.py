@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pb_runtime.engine import Engine
 from pb_runtime.loop.threads import in_background
-from pb_runtime.models.model import Model
 from pb_runtime.server.regions import Regions
 from pb_runtime.server.settings import Settings
+from pb_runtime.snapshots import ModelInfo
 
 if TYPE_CHECKING:
     from pb_runtime.server.logs import Logs
@@ -34,10 +34,9 @@ class Core:
         self.declined: set[str] = set()  # models that a client asked for, and was refused
         self._owner = owner  # a Runtime closes when it is dropped
 
-    def model(self, name: str, version: int = -1) -> Model:
+    def model(self, name: str, version: int = -1) -> ModelInfo:
         self.engine.require_open()
-        with self.engine.reactor.lock:
-            return self.engine.catalog.find(name, version)
+        return self.engine.find(name, version)
 
 
 async def in_thread(job: Callable[[], T]) -> T:

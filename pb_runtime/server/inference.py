@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from pb_runtime.errors import Code, InferenceError, restate
+from pb_runtime.errors import Code, InferenceError, NeedsStream, restate
 from pb_runtime.request import Request
 from pb_runtime.server.classification import classify
 from pb_runtime.server.core import Core
@@ -87,10 +87,8 @@ class Inference:
             }
         try:
             self.call = core.engine.start(request)
-        except InferenceError as error:
-            if error.code is Code.UNSUPPORTED and "decoupled" in error.message:
-                raise restate(error, _NEEDS_STREAM.format(face, request.model_name)) from None
-            raise
+        except NeedsStream as error:
+            raise restate(error, _NEEDS_STREAM.format(face, request.model_name)) from None
 
     def take(self) -> Response:
         """An output that has a place is in its region by now, and here only to be described."""

@@ -8,16 +8,16 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 from pb_runtime.errors import InferenceError
-from pb_runtime.models.model import Model
 from pb_runtime.repository import text
 from pb_runtime.server.core import Core
 from pb_runtime.server.refusals import log
+from pb_runtime.snapshots import ModelInfo
 
 # Labels are kept with the model that owns the file, so an ensemble follows a reloaded step.
-_read_files: WeakKeyDictionary[Model, dict[str, list[bytes]]] = WeakKeyDictionary()
+_read_files: WeakKeyDictionary[ModelInfo, dict[str, list[bytes]]] = WeakKeyDictionary()
 
 
-def labels_of(core: Core, model: Model, output: str) -> list[bytes]:
+def labels_of(core: Core, model: ModelInfo, output: str) -> list[bytes]:
     for entry in model.config["output"]:
         if entry["name"] == output and (file := entry.get("label_filename")):
             known = _read_files.setdefault(model, {})
@@ -32,7 +32,7 @@ def labels_of(core: Core, model: Model, output: str) -> list[bytes]:
     return []
 
 
-def _read(model: Model, file: str, output: str) -> list[bytes]:
+def _read(model: ModelInfo, file: str, output: str) -> list[bytes]:
     path = model.directory / file
     try:
         lines = text.decode(path.read_bytes(), str(path))

@@ -11,14 +11,15 @@ from typing import Any
 
 from prometheus_client import Metric, generate_latest
 
-from pb_runtime.models.model import Model
+from pb_runtime.log import dropped_records
 from pb_runtime.server import admin
 from pb_runtime.server.core import Core
+from pb_runtime.snapshots import VersionSnapshot
 
 CONTENT_TYPE = b"text/plain; charset=utf-8"
 
 _REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
-_Column = tuple[str, str, Callable[[Model], float]]
+_Column = tuple[str, str, Callable[[VersionSnapshot], float]]
 
 _COUNTS: tuple[_Column, ...] = (
     (
@@ -27,11 +28,11 @@ _COUNTS: tuple[_Column, ...] = (
         lambda m: m.statistics.success.count,
     ),
     ("nv_inference_count", "Inferences; a batch of n counts n", lambda m: m.statistics.inferences),
-    ("nv_inference_exec_count", "Calls of execute", admin.executions),
+    ("nv_inference_exec_count", "Calls of execute", lambda m: m.executions),
     (
         "pb_stub_restarts",
         "Restarts of the model's processes",
-        lambda m: sum(i.restarts for i in m.instances),
+        lambda m: m.restarts,
     ),
 )
 _LATENCIES: tuple[_Column, ...] = (
@@ -56,7 +57,7 @@ _LATENCIES: tuple[_Column, ...] = (
 _PENDING: _Column = (
     "nv_inference_pending_request_count",
     "Requests that wait for an instance",
-    lambda m: _waiting(m),
+    lambda m: m.waiting,
 )
 _ARENA = {
     "limit": "The most shared memory that the arena may use",
@@ -65,22 +66,13 @@ _ARENA = {
 }
 
 
-def _waiting(model: Model) -> int:
-    sessions = [instance.stub.session for instance in model.instances if instance.stub]
-    # A sequence batcher's fillers have no size, and are nobody's requests.
-    running = sum(bool(request.batch_size) for s in sessions for request, _ in s.open.values())
-    return max(model.statistics.open - running, 0) if model.instances else 0
-
-
 class Exporter:
     def __init__(self, core: Core, latencies: bool) -> None:
         self._core = core
         self._counters = _COUNTS + _LATENCIES if latencies else _COUNTS
 
     def render(self) -> bytes:
-        with self._core.engine.reactor.lock:
-            families = list(self._families())
-        return b"".join(map(_render, families))
+        return b"".join(map(_render, self._families()))
 
     def _families(self) -> Iterator[Metric]:
         engine = self._core.engine
@@ -91,14 +83,17 @@ class Exporter:
             if key in _ARENA:
                 ours.append(family := Metric(f"pb_arena_{key}_bytes", _ARENA[key], "gauge"))
                 family.add_sample(family.name, {}, value)
+        text = "Log records that were dropped, because the log could not keep up"
+        ours.append(family := Metric("pb_log_records_dropped", text, "counter"))
+        family.add_sample(family.name, {}, dropped_records())
         yield from ours
         taken = {family.name for family in ours}  # a name that comes twice fails the whole scrape
-        for name, custom in engine.catalog.metrics.snapshot().items():
+        for name, custom in engine.metrics().items():
             if name not in taken:
                 yield _custom(name, custom)
 
 
-def _per_model(column: _Column, kind: str, models: list[Model]) -> Metric:
+def _per_model(column: _Column, kind: str, models: list[VersionSnapshot]) -> Metric:
     name, description, read = column
     family = Metric(name, description, kind)
     for model in models:
@@ -106,7 +101,7 @@ def _per_model(column: _Column, kind: str, models: list[Model]) -> Metric:
     return family
 
 
-def _failures(models: list[Model]) -> Metric:
+def _failures(models: list[VersionSnapshot]) -> Metric:
     family = Metric("nv_inference_request_failure", "Requests that failed", "counter")
     for model in models:
         for reason in _REASONS:
@@ -115,8 +110,8 @@ def _failures(models: list[Model]) -> Metric:
     return family
 
 
-def _labels(model: Model) -> dict[str, str]:
-    return {"model": model.name, "version": str(model.version)}
+def _labels(model: VersionSnapshot) -> dict[str, str]:
+    return {"model": model.info.name, "version": str(model.info.version)}
 
 
 def _custom(name: str, custom: dict[str, Any]) -> Metric:

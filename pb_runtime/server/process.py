@@ -22,7 +22,6 @@ import uvloop
 
 from pb_runtime.engine import Engine
 from pb_runtime.errors import InferenceError
-from pb_runtime.loading.poller import Poller
 from pb_runtime.options import Options
 from pb_runtime.server.core import Core, in_thread, outcome
 from pb_runtime.server.heap import keep_while_busy, trim_when_idle
@@ -75,9 +74,7 @@ class _Process:
         self._launch = launch
         self._listening: list[Listener] = []
         self._signalled_at = 0.0
-        self._poller = (
-            Poller(core.engine.catalog, launch.poll_seconds) if launch.poll_seconds else None
-        )
+        self._poller = core.engine.poller(launch.poll_seconds) if launch.poll_seconds else None
 
     async def run(self) -> int:
         stopping = self._core.stopping
@@ -144,11 +141,11 @@ class _Process:
         return listeners
 
     async def _load(self) -> None:
-        found = list(self._core.engine.catalog.discover(allow_empty=True))
+        found = list(self._core.engine.discover(allow_empty=True))
         if not found:
             log.warning("there is no model in %s", ", ".join(map(str, self._launch.roots)))
         names = found if self._launch.models is None else self._launch.models
-        for load in self._core.engine.catalog.load_all(names):
+        for load in self._core.engine.load_all(names):
             try:
                 await outcome(load)
             except InferenceError as error:  # which the catalog has logged

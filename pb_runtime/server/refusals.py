@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import reprlib
 
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.log import get_log
 
-log = logging.getLogger("pb_runtime.server")
+log = get_log("pb_runtime.server")
 
 
 class TooLarge(InferenceError):
@@ -33,5 +33,5 @@ def expected(error: Exception) -> InferenceError:
     """`error` itself, or a stand-in for one that is the server's own fault."""
     if isinstance(error, InferenceError):
         return error
-    log.error("internal error while serving a request", exc_info=error)
+    log.exception("internal error while serving a request", error)
     return InferenceError(f"internal error in the server: {type(error).__name__}; see its log")

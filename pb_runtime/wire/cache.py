@@ -16,19 +16,32 @@ MOST_BYTES = 1 << 20  # of layouts as they are on the wire; parsed, they take se
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def bounded_cache(size_of: Callable[[tuple[Any, ...], Any], int]) -> Callable[[Function], Function]:
+    """`size_of` gets the arguments and the result of a miss. A cache that is full starts anew."""
+
+    def decorate(function: Function) -> Function:
+        added = 0
+
+        @lru_cache(MOST_LAYOUTS)
+        def cached(*arguments: Any) -> Any:
+            nonlocal added
+            result = function(*arguments)
+            added += size_of(arguments, result)
+            if added > MOST_BYTES:
+                added = 0
+                cached.cache_clear()
+            return result
+
+        return cast(Function, cached)
+
+    return decorate
+
+
 def layout_cache(function: Function) -> Function:
     """For a function that takes the layout's bytes first, or returns them first or alone."""
-    added = 0
 
-    @lru_cache(MOST_LAYOUTS)
-    def cached(*arguments: Any) -> Any:
-        nonlocal added
-        result = function(*arguments)
-        layout: Any = arguments[0] if type(arguments[0]) is bytes else result
-        added += len(layout if isinstance(layout, bytes) else layout[0])
-        if added > MOST_BYTES:
-            added = 0
-            cached.cache_clear()
-        return result
+    def size_of(arguments: tuple[Any, ...], result: Any) -> int:
+        layout = arguments[0] if type(arguments[0]) is bytes else result
+        return len(layout if isinstance(layout, bytes) else layout[0])
 
-    return cast(Function, cached)
+    return bounded_cache(size_of)(function)

@@ -176,18 +176,27 @@ def decode_requests(message: bytes, resolve: Resolve, cls: type[AnyRequest]) -> 
 
 def encode_response(response: Response, lend: Lend) -> bytes:
     tensors, data = describe(response.outputs, lend)
-    error = parameters = end = 0
-    if response.error or response.parameters:
+    rest = (response.last, response.empty, response.error, response.parameters)
+    return pack_response(response.token, tensors, data, *rest)
+
+
+def pack_response(
+    token: int,
+    tensors: Description,
+    data: bytes,
+    last: bool,
+    empty: bool,
+    error: InferenceError | None,
+    parameters: str,
+) -> bytes:
+    """The record of a response whose outputs are described already."""
+    error_at = parameters_at = end = 0
+    if error or parameters:
         tail = Tail([data], build_table(_RESPONSE_SIZE, tensors, (), "")[1])
-        error, parameters = tail.error(response.error), tail.string(response.parameters)
+        error_at, parameters_at = tail.error(error), tail.string(parameters)
         data, end = b"".join(tail.parts), tail.end
-    head = _build_response_head(tensors, response.last, response.empty, error, parameters, end)
-    return _TOKEN.pack(response.token) + head + data
-
-
-def encode_outputs(token: int, last: bool, tensors: Description, data: bytes) -> bytes:
-    """A response with nothing but outputs, which are described already."""
-    return _TOKEN.pack(token) + _build_response_head(tensors, last, False, 0, 0, 0) + data
+    head = _build_response_head(tensors, last, empty, error_at, parameters_at, end)
+    return _TOKEN.pack(token) + head + data
 
 
 @layout_cache

@@ -11,26 +11,26 @@ from typing import Any
 
 import msgpack
 
-from pb_runtime.errors import InferenceError
+from pb_runtime.errors import CODES, InferenceError
 from pb_runtime.wire.record import ERROR_KINDS, error_kind
+from pb_runtime.wire.structs import WireError
 
 # Either way. `token` pairs a reply with its call.
 CALL = 1  # msgpack [method, arguments]; a token of 0 wants no reply
 REPLY = 2  # msgpack [result, error]
-RESPONSES = 3  # ResponseShm records
+RESPONSES = 3  # ResponseShm records; a stub sets `value` if it knows that they are paused
 
 # From the host.
 SEGMENT = 4  # `token` is a segment id; a SlabShm follows, or else a datagram with its descriptor
 EXECUTE = 5  # InferRequestShm records: one batch
 BUFFERS = 6  # a GPUBuffersShm
-WAKE = 7  # look again at `value` and at the paused flags
+WAKE = 7  # look again at `value`, and at the flags of request `token`
 RECALL = 13  # close slab `token`, and release its own handle
 
 # From a stub.
 DONE = 8  # as RESPONSES; the batch led by request `token` has run for `value` ns
-INFER = 9  # an InferRequestShm: a BLS call
+INFER = 9  # an InferRequestShm: a BLS call, made by the thread `value`
 ALLOCATE = 10  # BufferShm records
-ORDER = 14  # as ALLOCATE, but ahead of need: the answer may have no buffers
 RELEASE = 11  # nothing but the releases
 CONSUMED = 12  # the model has taken `value` responses of BLS call `token`
 
@@ -51,8 +51,10 @@ def pack_call(method: str, arguments: dict[str, Any]) -> bytes:
 
 
 def unpack_call(message: bytes) -> tuple[str, dict[str, Any]]:
-    method, arguments = msgpack.unpackb(message)
-    return method, arguments
+    match _unpack(message):
+        case [str(method), dict(arguments)] if all(type(name) is str for name in arguments):
+            return method, arguments
+    raise WireError("a call is a method's name and its arguments")
 
 
 def pack_reply(result: Any) -> bytes:
@@ -64,11 +66,21 @@ def pack_reply(result: Any) -> bytes:
 
 
 def unpack_reply(message: bytes) -> Any:
-    result, error = msgpack.unpackb(message)
-    if error is None:
-        return result
-    kind, text, code, traceback = error
-    return ERROR_KINDS[kind](str(text), code, traceback=str(traceback))
+    match _unpack(message):
+        case [result, None]:
+            return result
+        case [_, [int(kind), str(text), code, str(traceback)]] if (
+            0 <= kind < len(ERROR_KINDS) and code in CODES
+        ):
+            return ERROR_KINDS[kind](text, code, traceback=traceback)
+    raise WireError("a reply is a result or an error")
+
+
+def _unpack(message: bytes) -> Any:
+    try:
+        return msgpack.unpackb(message)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise WireError(f"a control message is not msgpack: {error}") from None
 
 
 def _pack(value: Any) -> bytes:

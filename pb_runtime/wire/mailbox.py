@@ -22,7 +22,7 @@ import struct
 
 from pb_runtime.wire.doorbell import NUDGE, SEGMENT, UNORDERED
 
-# A stub's segment: a slot for each direction, two trays for the host's messages, the outbox.
+# A stub's segment: a slot for each direction, two fixed blocks for the host's messages, the outbox.
 SLOT_SIZE = 192
 BATCH_BLOCK_AT = 2 * SLOT_SIZE
 ANSWER_BLOCK_AT = 16 * 1024

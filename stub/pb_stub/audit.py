@@ -5,12 +5,9 @@ The check wraps `Tensor`'s constructor, so that no other stub pays for it.
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from triton_python_backend_utils import Tensor, _host
-
-PREFIX = "On Triton: "
 
 
 def install() -> None:
@@ -24,6 +21,6 @@ def install() -> None:
             reported.add(name)
             cure = "object" if dtype.kind in "UT" else f"np.{dtype.name}"
             problem = f"tensor '{name}' has the NumPy type {dtype}, which is refused"
-            _host.current().log(logging.INFO, f"{PREFIX}{problem}; use astype({cure})")
+            _host.current().notify("audit", finding=f"{problem}; use astype({cure})")
 
     Tensor.__init__ = checked  # type: ignore[method-assign]

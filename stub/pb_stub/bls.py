@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -45,7 +46,7 @@ class BlsCall:
                 wake()
 
     def wait(self) -> None:
-        self._link.wait(self._is_ready)
+        self._link.wait(self._is_ready, self.token)
 
     async def wait_async(self) -> None:
         import asyncio
@@ -128,7 +129,7 @@ class OpenCalls:
             if unplaced:
                 outgoing.place(link, unplaced)
             message = codec.encode_request(data, outgoing.never_shared)
-            link.post(doorbell.INFER, message, pins=data.inputs)
+            link.post(doorbell.INFER, message, 0, threading.get_ident(), data.inputs)
         except InferenceError as error:
             del self._open[call.token]
             call.file(Response([], error=restate(error)))
@@ -139,6 +140,7 @@ class OpenCalls:
             (response,) = codec.decode_responses(message, self._link.resolve)
         else:
             response = Response([], error=no_room())
-        call = (self._open.pop(token) if response.last else self._open[token])()
-        if call is not None:
+        # Once a response has found no room, the call is over, though more may be on their way.
+        reference = self._open.pop(token, None) if response.last else self._open.get(token)
+        if reference is not None and (call := reference()) is not None:
             call.file(response)

@@ -13,38 +13,18 @@ from typing import Any
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK
 from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.wire import codec, doorbell
-from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import (
     RECEIVED_AT,
-    RELEASE_ALL,
     RELEASE_FLAGS_AT,
     RELEASE_RESCHEDULE,
-    ResponseShm,
 )
 from pb_stub import failures, outgoing
-from pb_stub.forecast import Forecast
-from pb_stub.link import Link
-from pb_stub.open_request import OpenRequest
+from pb_stub.answer import Answer
+from pb_stub.open_request import InstanceState, OpenRequest
 from pb_stub.slabs import leave_if_broken
 from triton_python_backend_utils import InferenceRequest, InferenceResponse, Tensor
 
 _SHORT_TEXT = 1000
-
-# A request, its response or the record of that, and the tensors that have yet to be placed.
-Answer = tuple[OpenRequest, Any, outgoing.Unplaced]
-
-
-class InstanceState:
-    """What the batches of one model instance share."""
-
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self.forecast = Forecast(link)
-        self.name = ""
-        self.may_reschedule = False
-        self.state_outputs: set[str] = set()  # which the host keeps for a sequence's next request
-        # Exchanges that have outlived their execute(), by token.
-        self.lingering = weakref.WeakValueDictionary[int, OpenRequest]()
 
 
 class Execution:
@@ -54,7 +34,7 @@ class Execution:
         self._instance = instance
         self._link = link = instance.link
         self._requests: list[InferenceRequest] = []
-        self._answers: list[Answer] = []
+        self._answers: list[Answer[OpenRequest]] = []
         self.open_requests: list[OpenRequest] = []
         memory, base = link.segments[handle >> OFFSET_BITS].memory, handle & OFFSET_MASK
         offset, end = 0, len(message)
@@ -64,9 +44,7 @@ class Execution:
             memory[start + RECEIVED_AT] = 1
             request = instance.lingering.get(token) if head.strings else None
             if request is None:
-                request = OpenRequest(
-                    link, token, head.is_decoupled, memory, start, instance.state_outputs
-                )
+                request = OpenRequest(instance, token, head.is_decoupled, memory, start)
             else:  # rescheduled, and the model has kept its sender
                 request.memory, request.start, request.release_flags = memory, start, 0
             inputs = []
@@ -79,8 +57,6 @@ class Execution:
             self.open_requests.append(request)
             self._requests.append(InferenceRequest._received(head, record, inputs, request))
             offset += head.size
-        if instance.forecast.usual:
-            instance.forecast.order(len(self.open_requests))
 
     def take_requests(self) -> list[InferenceRequest]:
         """Hand the requests over: a reference kept here would turn every move into a copy."""
@@ -90,31 +66,11 @@ class Execution:
 
     def accept(self, returned: Any) -> None:
         """Take what execute() returned. Raises InferenceError if it is the wrong thing."""
-        open_requests = self.open_requests
-        if (
-            type(returned) is not list
-            or len(returned) != len(open_requests)
-            or open_requests[0].decoupled
-        ):
-            self._check_return(returned)
-            if returned is None:
-                return
-        index = 0  # cheaper than `zip` for a batch of one
-        for request in open_requests:
-            response = returned[index]
-            index += 1
-            if type(response) is not InferenceResponse or request.release_flags != RELEASE_ALL:
-                _check_response(request, response)
-                if response is None:
-                    continue
-            unplaced: outgoing.Unplaced = []
-            try:
-                staged = outgoing.encode_small(response, request.token, True) or (
-                    request.stage(response, True, unplaced)
-                )
-            except InferenceError as error:
-                staged, unplaced = Response([], error=restate(error), token=request.token), []
-            self._answers.append((request, staged, unplaced))
+        self._check_return(returned)
+        for request, response in zip(self.open_requests, returned or (), strict=False):
+            _check_response(request, response)
+            if response is not None:
+                self._answers.append(Answer(request, response, True))
 
     def _check_return(self, returned: Any) -> None:
         if self.open_requests[0].decoupled:
@@ -140,26 +96,23 @@ class Execution:
         error = failures.describe(exception, prefix)
         leave_if_broken(self._link, error)
         failures.log(self._link, error)
-        self._answers = [
-            (e, Response([], error=error, token=e.token), []) for e in self.open_requests
-        ]
+        self._answers = [Answer(request, error, True) for request in self.open_requests]
         for request in self.open_requests:
             request.release_flags = 0
 
     def finish(self) -> None:
         elapsed = perf_counter_ns() - self._started
         link, token = self._link, self.open_requests[0].token
-        if len(self._answers) < len(self.open_requests):
-            for request in self.open_requests:
-                if request.release_flags == RELEASE_RESCHEDULE:
-                    self._reschedule(request)
+        for request in self.open_requests:
+            if request.release_flags == RELEASE_RESCHEDULE:
+                self._reschedule(request)
         self._place()
         with link.lock:
             records = self._claim()
             try:
-                link.post_locked(doorbell.DONE, b"".join(records), token, elapsed, self._answers)
+                link.post(doorbell.DONE, b"".join(records), token, elapsed, self._answers)
             except InferenceError as error:
-                self._post_singly(records, restate(error))
+                self._post_singly(restate(error))
                 link.post(doorbell.DONE, b"", token, elapsed, self._answers)
         for request in self.open_requests:
             if not request.finished:
@@ -177,46 +130,32 @@ class Execution:
         else:
             request.memory[request.start + RELEASE_FLAGS_AT] = RELEASE_RESCHEDULE
             return
-        self._answers.append((request, Response([], error=error, token=request.token), []))
+        self._answers.append(Answer(request, error, True))
 
     def _place(self) -> None:
-        forecast = self._instance.forecast
-        for request, response, unplaced in self._answers:
-            if unplaced:
-                try:
-                    outgoing.place(self._link, unplaced, forecast.allocate)
-                except InferenceError as error:
-                    response.outputs, response.error = [], restate(error)
-            if request.borrowed:
-                request.return_borrowed()
-        if forecast.is_open:
-            forecast.settle()
+        for answer in self._answers:
+            answer.place()
+            answer.request.return_borrowed()
 
     def _claim(self) -> list[bytes]:
-        """Encode the answers to requests that no sender has finished meanwhile."""
-        records = []
-        for request, response, _ in self._answers:
-            if not request.finished:
-                request.finished = True
-                if type(response) is not bytes:
-                    response = codec.encode_response(response, outgoing.never_shared)
-                records.append(response)
+        """Encode the answers, and drop those whose requests a sender has finished meanwhile."""
+        records, answers, self._answers = [], self._answers, []
+        for answer in answers:
+            if not answer.request.finished:
+                answer.request.finished = True
+                records.append(answer.encode())
+                self._answers.append(answer)
         return records
 
-    def _post_singly(self, records: list[bytes], refusal: InferenceError) -> None:
+    def _post_singly(self, refusal: InferenceError) -> None:
         """Together they fit neither the outbox nor the arena."""
-        errors = {r.token: r.error for _, r, _ in self._answers if isinstance(r, Response)}
-        for record in records:
+        for answer in self._answers:
             try:
-                self._link.post(doorbell.RESPONSES, record)
+                self._link.post(doorbell.RESPONSES, answer.encode())
             except InferenceError:
-                token = ResponseShm.unpack_from(record)[0]
-                error = errors.get(token) or refusal
-                short = type(error)(error.message[:_SHORT_TEXT], error.code)
-                record = codec.encode_response(
-                    Response([], error=short, token=token), outgoing.never_shared
-                )
-                self._link.post(doorbell.RESPONSES, record)
+                error = answer.error or refusal
+                answer.fail(type(error)(error.message[:_SHORT_TEXT], error.code))
+                self._link.post(doorbell.RESPONSES, answer.encode())
 
 
 def _needs_no_response(request: OpenRequest) -> bool:

@@ -2,6 +2,7 @@
 
 Whoever waits reads: one waiting thread at a time takes datagrams off the socket
 and files them, for itself or for others. Filing never sends and never blocks.
+Each other thread sleeps until a message on its own topic comes, or it is its turn to read.
 
 Messages go in the outbox, one after another. When the host has read them all,
 writing starts again from the top, so a request and its answer reuse warm bytes.
@@ -11,14 +12,17 @@ from __future__ import annotations
 
 import gc
 import itertools
+import math
 import os
 import select
 import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any
 
 from pb_runtime.arena.allocator import ALIGNMENT
@@ -35,18 +39,32 @@ from pb_runtime.wire.tables import ON_CPU, Memory
 from pb_stub import last_words
 from pb_stub.slabs import Slabs, leave_if_broken
 
-_IDLE_MILLISECONDS = 1000
+_IDLE_SECONDS = 1.0
 _HANDLE = struct.Struct("<Q")
 
 # Files a message, given its doorbell's token and handle. The message is None if it had no room.
 Handler = Callable[[bytes | None, int, int], None]
+
+# What a thread waits for: the answer to a token of the stub's, `unpausing(...)`, or one of these.
+Topic = Hashable
+JOBS, ANYTHING, NOTHING = "jobs", "anything", "nothing"
+
+
+def unpausing(request_token: int) -> Topic:
+    return doorbell.WAKE, request_token
+
+
+def _topic_of(kind: int, token: int) -> Topic:
+    if kind in (doorbell.EXECUTE, doorbell.CALL):
+        return JOBS
+    return unpausing(token) if kind == doorbell.WAKE else token
 
 
 def no_room() -> ArenaFull:
     return ArenaFull("the arena has no room for the host's answer; raise arena_limit")
 
 
-class _Disowned:
+class _ParentsOutbox:
     """Takes the place of the lock in a forked child, which must not write to the outbox."""
 
     def __enter__(self) -> None:
@@ -67,6 +85,7 @@ class Link:
         self.handlers: dict[int, Handler] = {
             doorbell.REPLY: self._file_reply,
             doorbell.BUFFERS: self._file_buffers,
+            doorbell.WAKE: lambda message, token, handle: None,
         }
         self.on_idle: Callable[[], object] = lambda: None
         self._socket = sock
@@ -76,8 +95,8 @@ class Link:
         self._peek = partial(self._poller.poll, 0)
         self._spinner = Spinner()
         self._reading = threading.Lock()
-        self._turn = threading.Condition()
-        self._followers = 0
+        self._sleepers: dict[Topic, list[SimpleQueue[None]]] = {}
+        self._registering = threading.RLock()
         self._has_reader = False
         self._replies: dict[int, Any] = {}
         self.segments: dict[int, Segment] = {}
@@ -112,33 +131,18 @@ class Link:
         so their releases can ride on this doorbell and cannot overtake it.
         """
         with self.lock:
-            self.post_locked(kind, message, token, value, pins)
-
-    def post_locked(
-        self, kind: int, message: bytes, token: int, value: int, pins: list[Any] | None
-    ) -> None:
-        size, outbox, handle = len(message), self._outbox, 0
-        if size > self._capacity:
-            handle = self._overflow(message)
-        elif size:
-            start = OUTBOX_AT
-            if self._messages_read != self._messages_written:
-                start = self._make_room(size)
-            self._messages_written += 1
-            self._position = end = start + size
-            outbox.memory[start:end] = message
-            handle = outbox.base + start
-        if pins:
-            pins.clear()
-        datagram = Doorbell.pack(kind, size, handle, token, value)
-        if self.releases:
-            datagram += self._take_releases()
-        if datagram := self._mailbox.offer(datagram):
-            self._send(datagram)
-            if self._mailbox.is_in_the_way(datagram) and self.is_process:
-                leave_this_core()
-        if len(self.releases) >= doorbell.MAX_RELEASES:
-            self._flush_releases()
+            handle = self._write(message) if message else 0
+            if pins:
+                pins.clear()
+            datagram = Doorbell.pack(kind, len(message), handle, token, value)
+            if self.releases:
+                datagram += self._take_releases()
+            if datagram := self._mailbox.offer(datagram):
+                self._send(datagram)
+                if self._mailbox.is_in_the_way(datagram) and self.is_process:
+                    leave_this_core()
+            if len(self.releases) >= doorbell.MAX_RELEASES:
+                self._flush_releases()
 
     def ring(self, kind: int, token: int = 0, value: int = 0) -> None:
         """Send a bare doorbell. It takes no lock, so a finalizer may."""
@@ -153,15 +157,9 @@ class Link:
 
     def ask(self, kind: int, message: bytes) -> Any:
         """Send a message and block for its answer, which may be an InferenceError."""
-        return self.answer_to(self.pose(kind, message))
-
-    def pose(self, kind: int, message: bytes) -> int:
         token = next(self.tokens)
         self.post(kind, message, token)
-        return token
-
-    def answer_to(self, token: int) -> Any:
-        self.wait(lambda: token in self._replies)
+        self.wait(lambda: token in self._replies, token)
         return self._replies.pop(token)
 
     def allocate(self, sizes: list[int], memories: list[Memory] | None = None) -> list[Block]:
@@ -176,12 +174,23 @@ class Link:
         blocks: list[Block] = answer
         return blocks
 
+    def _write(self, message: bytes) -> int:
+        size, start = len(message), OUTBOX_AT
+        if size > self._capacity:
+            return self._overflow(message)
+        if self._messages_read != self._messages_written:
+            start = self._make_room(size)
+        self._messages_written += 1
+        self._position = end = start + size
+        self._outbox.memory[start:end] = message
+        return self._outbox.base + start
+
     def _make_room(self, size: int) -> int:
         start = self._position + -self._position % ALIGNMENT
         if start + size <= self._outbox.size:
             return start
         self.ring(doorbell.SYNC)
-        self.wait(lambda: self._messages_read == self._messages_written)
+        self.wait(lambda: self._messages_read == self._messages_written, ANYTHING)
         return OUTBOX_AT
 
     def _overflow(self, message: bytes) -> int:
@@ -214,26 +223,45 @@ class Link:
 
     # Receiving.
 
-    def wait(self, ready: Callable[[], object]) -> None:
-        """Block until `ready()`. Only a message from the host may be what makes it true."""
-        while not ready():
-            if self._reading.acquire(False):
-                try:
-                    if not ready():
-                        self._receive()
-                finally:
-                    self._reading.release()
-                    if self._followers:
-                        with self._turn:
-                            self._turn.notify_all()
-            else:
-                with self._turn:
-                    self._followers += 1
+    def wait(self, ready: Callable[[], object], topic: Topic, seconds: float = math.inf) -> None:
+        """Block until `ready()`, or for `seconds`. Only a message on `topic` may make it true."""
+        deadline = monotonic() + seconds
+        try:
+            while not ready() and (seconds := deadline - monotonic()) > 0:
+                if self._reading.acquire(False):
                     try:
-                        if self._reading.locked() and not ready():
-                            self._turn.wait()
+                        while not ready() and (seconds := deadline - monotonic()) > 0:
+                            self._receive(seconds)
+                        return
                     finally:
-                        self._followers -= 1
+                        self._reading.release()
+                self._sleep(ready, topic, seconds)
+        finally:
+            if self._sleepers and not self._reading.locked():
+                with self._registering:  # wake one, which takes over the reading
+                    self._wake(next(iter(self._sleepers), NOTHING))
+
+    def _sleep(self, ready: Callable[[], object], topic: Topic, seconds: float) -> None:
+        gate: SimpleQueue[None] = SimpleQueue()
+        with self._registering:
+            self._sleepers.setdefault(topic, []).append(gate)
+        try:
+            if self._reading.locked() and not ready():
+                gate.get(timeout=None if seconds == math.inf else seconds)
+        except Empty:
+            pass
+        finally:
+            with self._registering:
+                if gate in (gates := self._sleepers.get(topic, [])):
+                    gates.remove(gate)
+                    if not gates:
+                        del self._sleepers[topic]
+
+    def _wake(self, *topics: Topic) -> None:
+        with self._registering:
+            for topic in topics:
+                for gate in self._sleepers.pop(topic, ()):
+                    gate.put(None)
 
     def keep_reading(self) -> None:
         """Start a thread that reads for event loops, which cannot block in `wait`."""
@@ -247,22 +275,22 @@ class Link:
 
     def _read(self) -> None:
         try:
-            self.wait(bool)
+            self.wait(bool, NOTHING)
         except BaseException as error:
             self.give_up(error)
 
     def disown(self) -> None:
         """In a forked child: this link is the parent's."""
         self._socket.close()
-        self.lock = _Disowned()
+        self.lock = _ParentsOutbox()
         self._mailbox.usable = False  # or a wait here could acknowledge the parent's doorbell
 
-    def _receive(self) -> None:
+    def _receive(self, seconds: float) -> None:
         mailbox = self._mailbox
         events = self._spinner.spin(self._peek, mailbox)
         if not mailbox.spotted or not (datagram := mailbox.take()):
-            if not (events or self._poller.poll(_IDLE_MILLISECONDS)):
-                return self._idle()
+            if not (events or self._poller.poll(1000 * min(seconds, _IDLE_SECONDS))):
+                return self._idle() if seconds >= _IDLE_SECONDS else None
             if not (datagram := mailbox.open(self._recv())):
                 return
         try:
@@ -278,7 +306,7 @@ class Link:
                 self._slabs.admit(token, datagram)
             else:
                 self._map(token)
-        elif kind != doorbell.WAKE:
+        else:
             message = None
             if handle:
                 start = handle & OFFSET_MASK
@@ -286,6 +314,8 @@ class Link:
                 if kind != doorbell.EXECUTE:  # a batch's block is not a loan
                     self.releases.append(handle)
             self.handlers[kind](message, token, handle)
+        if self._sleepers:
+            self._wake(_topic_of(kind, token), ANYTHING)
 
     def _idle(self) -> None:
         self.on_idle()

@@ -1,64 +1,62 @@
 """One request in a stub, from its arrival to its last response.
 
-Only the model's request and sender objects keep an exchange once execute() has
-returned. So if it is collected unfinished, nothing can ever answer, and it says so.
+Only the model's request and sender objects keep it once execute() has returned.
+So if it is collected unfinished, nothing can ever answer, and it says so.
 """
 
 from __future__ import annotations
 
 import mmap
 import weakref
-from collections.abc import Collection
 from contextlib import suppress
 
 from pb_runtime.arena.block import Block
 from pb_runtime.errors import InferenceError
-from pb_runtime.wire import codec, doorbell
-from pb_runtime.wire import tensor as wire
-from pb_runtime.wire.codec import Response
+from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import CANCELLED_AT, PAUSED_AT, RELEASE_ALL, RELEASE_RESCHEDULE
-from pb_stub import outgoing
+from pb_runtime.wire.tensor import WireTensor
+from pb_stub.answer import Answer
 from pb_stub.link import Link
+from pb_stub.pacing import Pacing
 from triton_python_backend_utils import InferenceResponse, Tensor, TritonModelException
+
+
+class InstanceState:
+    """What the requests of one model instance share."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.pacing = Pacing(link)
+        self.name = ""
+        self.may_reschedule = False
+        self.state_outputs: set[str] = set()  # which the host keeps for a sequence's next request
+        # The requests that have outlived their execute(), by token.
+        self.lingering = weakref.WeakValueDictionary[int, OpenRequest]()
 
 
 class OpenRequest:
     __slots__ = (
-        "__weakref__",
-        "_flag_is_due",
-        "_state_outputs",
-        "borrowed",
-        "callers_own",
-        "decoupled",
-        "finished",
-        "has_sender",
-        "link",
-        "memory",
-        "release_flags",
-        "start",
-        "token",
-    )
+        "__weakref__", "_flag_is_due", "_instance", "borrowed", "callers_own", "decoupled",
+        "finished", "has_sender", "link", "memory", "past_pause", "release_flags", "start", "token",
+    )  # fmt: skip
 
     def __init__(
-        self,
-        link: Link,
-        token: int,
-        decoupled: bool,
-        memory: mmap.mmap,
-        start: int,
-        state_outputs: Collection[str],
+        self, instance: InstanceState, token: int, decoupled: bool, memory: mmap.mmap, start: int
     ) -> None:
-        self._state_outputs = state_outputs
-        self.link = link
+        self._instance = instance
+        self.link = instance.link
         self.token = token
         self.decoupled = decoupled
         self.memory = memory
         self.start = start  # of its InferRequestShm
         self.release_flags = RELEASE_ALL
         self.finished = self.has_sender = self._flag_is_due = False
+        self.past_pause = 0  # responses that it has sent since it was paused
         self.borrowed: list[weakref.ref[Tensor]] = []  # tensors that someone else holds too
         # The handle, start and end of each input that is its caller's own array.
         self.callers_own: tuple[tuple[int, int, int], ...] = ()
+        if decoupled:
+            instance.pacing.add(self)
 
     def __del__(self) -> None:
         if not self.finished and self.release_flags != RELEASE_RESCHEDULE:
@@ -80,27 +78,27 @@ class OpenRequest:
                     "Non-decoupled model cannot send complete final before sending a response."
                 )
             self._flag_is_due, last = not (last or self.finished), True
-        if self._is_paused():
-            self.link.wait(lambda: not self._is_paused())
-        pins: list[Response] = []
+        if self.decoupled:
+            self._instance.pacing.before_send(self)
+        answers = [Answer(self, response, last)]
+        answers[0].place()
+        if last:
+            self.return_borrowed()
         try:
-            self._post(self._pack(response, last, pins), last, pins)
+            self._post(answers, last)
         except InferenceError as error:
-            # The response is lost, so the reader hears why in its place.
-            lost = Response([], last, error, token=self.token)
-            self._post(codec.encode_response(lost, outgoing.never_shared), last, pins)
+            answers[0].fail(error)
+            self._post(answers, last)
 
-    def stage(
-        self, response: InferenceResponse, last: bool, unplaced: outgoing.Unplaced
-    ) -> Response:
-        """The response for the wire. Tensors that still need a block are added to `unplaced`."""
-        staged = outgoing.stage_response(self.link, response, self.token, last, unplaced)
-        for tensor in staged.outputs:
-            block = tensor.data
-            # A caller may change its array once its call has ended, so nobody else can have it.
-            if type(block) is Block and block.may_alias and not self._gets_back(tensor, block):
-                outgoing.copy_later(tensor, unplaced)
-        return staged
+    def is_paused(self) -> bool:
+        return self.memory[self.start + PAUSED_AT] != 0 and not self.finished
+
+    def gets_back(self, output: WireTensor) -> bool:
+        assert isinstance(output.data, Block)
+        return output.name not in self._instance.state_outputs and any(
+            handle == output.data.handle and start <= output.start <= end - output.nbytes
+            for handle, start, end in self.callers_own
+        )
 
     def return_borrowed(self) -> None:
         """Once answered, the caller may reuse its arrays: what the model kept is copied now."""
@@ -109,35 +107,14 @@ class OpenRequest:
             if tensor is not None:
                 tensor._keep()
 
-    def _gets_back(self, output: wire.WireTensor, block: Block) -> bool:
-        """Whether `output` is part of an input of this request, and goes only to its caller."""
-        return output.name not in self._state_outputs and any(
-            handle == block.handle and start <= output.start <= end - output.nbytes
-            for handle, start, end in self.callers_own
-        )
-
-    def _pack(self, response: InferenceResponse | None, last: bool, pins: list[Response]) -> bytes:
-        """Encode a response, and add to `pins` what holds its blocks."""
-        record = None
-        if response is None:
-            pins.append(Response([], empty=True, token=self.token))
-        elif (record := outgoing.encode_small(response, self.token, last)) is None:
-            unplaced: outgoing.Unplaced = []
-            pins.append(self.stage(response, last, unplaced))
-            outgoing.place(self.link, unplaced)
-        if last:
-            self.return_borrowed()
-        return record or codec.encode_response(pins[0], outgoing.never_shared)
-
-    def _post(self, record: bytes, last: bool, pins: list[Response]) -> None:
+    def _post(self, answers: list[Answer[OpenRequest]], last: bool) -> None:
+        """The answer is in a list so that the link can let go of it, and so of its blocks."""
+        record = answers[0].encode()
         with self.link.lock:
             if self.finished:
                 raise _refused("Response sender has been closed.")
-            self.link.post_locked(doorbell.RESPONSES, record, 0, 0, pins)
+            self.link.post(doorbell.RESPONSES, record, 0, self.past_pause, answers)
             self.finished = last
-
-    def _is_paused(self) -> bool:
-        return self.memory[self.start + PAUSED_AT] != 0 and not self.finished
 
 
 def _refused(why: str) -> TritonModelException:

@@ -5,6 +5,7 @@
     a read-only view of the arena         by handle
     a writable view of the arena          by handle if the model let go of it, else copied
     another caller's `runtime.empty`      copied
+    less than half of an arena array      copied, or a kept slice would pin the whole block
     on the heap                           copied
 
 The same holds on a GPU, where nothing is sent until the device has finished its work.
@@ -16,50 +17,28 @@ to the model's objects and see which arrays the model has kept.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from pb_runtime.arena.block import Array, Block
-from pb_runtime.errors import CODES, InferenceError
 from pb_runtime.gpu import driver
 from pb_runtime.gpu.driver import DeviceError
 from pb_runtime.wire import device
 from pb_runtime.wire import tensor as wire
-from pb_runtime.wire.codec import Response, encode_outputs
 from pb_runtime.wire.device_array import Span, transfer
-from pb_runtime.wire.dtypes import PLAIN
 from pb_runtime.wire.structs import CALLERS_OWN
-from pb_runtime.wire.tables import ON_CPU, Memory
-from pb_runtime.wire.tensor import INLINE_LIMIT, MAX_RANK
+from pb_runtime.wire.tables import ON_CPU
 from pb_stub.link import Link
 from pb_stub.slabs import leave_if_broken
-from triton_python_backend_utils import InferenceResponse, Tensor, TritonError
+from triton_python_backend_utils import Tensor
 from triton_python_backend_utils._device_tensor import DeviceTensor
 
 # Tensors that may need a block, each with its values or with the lease that decides it.
 Unplaced = list[tuple[wire.WireTensor, Any]]
-Allocate = Callable[[list[int], list[Memory]], list[Block]]
 
 
 def never_shared(tensor: wire.WireTensor) -> bool:
     """A stub records no loans: the host knows who else holds a block."""
     return False
-
-
-def encode_small(response: InferenceResponse, token: int, last: bool) -> bytes | None:
-    """The record of a response that is only small arrays. It has no block, so it needs no steps."""
-    if response._error is not None or response._parameters:
-        return None
-    described, data = [], []
-    for tensor in response._outputs:
-        array = tensor._array
-        if array is None or array.nbytes > INLINE_LIMIT or array.ndim > MAX_RANK:
-            return None
-        if (dtype := PLAIN.get(array.dtype)) is None:
-            return None
-        described.append((tensor._name, dtype, array.shape, array.nbytes))
-        data.append(array.tobytes())
-    return encode_outputs(token, last, tuple(described), b"".join(data))
 
 
 def stage(link: Link, tensors: list[Tensor], unplaced: Unplaced) -> list[wire.WireTensor]:
@@ -80,7 +59,7 @@ def _stage_other(link: Link, tensor: Tensor, unplaced: Unplaced) -> wire.WireTen
         return _stage_device(link, tensor._name, tensor._memory(), unplaced)
     array = tensor.as_numpy() if tensor._strings is None else tensor._strings
     found = wire.in_place(tensor._name, array)
-    if found is not None and _is_ours(link, found[0].data):
+    if found is not None and _is_ours(link, found[0].data) and 2 * array.nbytes >= found[1].nbytes:
         staged, lease = found
         if lease.flags.writeable:
             unplaced.append((staged, weakref.ref(lease)))
@@ -93,7 +72,11 @@ def _stage_other(link: Link, tensor: Tensor, unplaced: Unplaced) -> wire.WireTen
 
 def _stage_device(link: Link, name: str, span: Span, unplaced: Unplaced) -> wire.WireTensor:
     found = device.in_place(name, span)
-    if found is not None and _is_ours(link, found[0].data):
+    if (
+        found is not None
+        and _is_ours(link, found[0].data)
+        and 2 * span.nbytes >= found[1].block.size
+    ):
         staged, lease = found
         if lease.writable:
             unplaced.append((staged, weakref.ref(lease)))
@@ -101,17 +84,6 @@ def _stage_device(link: Link, name: str, span: Span, unplaced: Unplaced) -> wire
     staged = device.prepare(name, span)
     unplaced.append((staged, span))
     return staged
-
-
-def stage_response(
-    link: Link, response: InferenceResponse, token: int, last: bool, unplaced: Unplaced
-) -> Response:
-    if response._error is not None:
-        error = _to_error(response._error)
-        leave_if_broken(link, error)
-        return Response([], last, error, False, response._parameters, token)
-    outputs = stage(link, response._outputs, unplaced)
-    return Response(outputs, last, None, False, response._parameters, token)
 
 
 def copy_later(tensor: wire.WireTensor, unplaced: Unplaced) -> None:
@@ -127,12 +99,12 @@ def note_owner(tensor: wire.WireTensor) -> bool:
     return tensor.data.may_alias
 
 
-def place(link: Link, unplaced: Unplaced, allocate: Allocate | None = None) -> None:
+def place(link: Link, unplaced: Unplaced) -> None:
     """Copy into the arena what cannot go by handle. Raises the host's refusal, or the device's."""
     try:
         copies = _choose_copies(unplaced)
         if copies:
-            _copy(allocate or link.allocate, copies)
+            _copy(link, copies)
     except DeviceError as error:
         leave_if_broken(link, error)
         raise
@@ -157,9 +129,9 @@ def _choose_copies(unplaced: Unplaced) -> list[tuple[wire.WireTensor, Array | Sp
     return copies
 
 
-def _copy(allocate: Allocate, copies: list[tuple[wire.WireTensor, Array | Span]]) -> None:
+def _copy(link: Link, copies: list[tuple[wire.WireTensor, Array | Span]]) -> None:
     memories = [device.memory_of(v) if isinstance(v, Span) else ON_CPU for _, v in copies]
-    blocks = allocate([tensor.nbytes for tensor, _ in copies], memories)
+    blocks = link.allocate([tensor.nbytes for tensor, _ in copies], memories)
     transfers = []
     for (tensor, values), block in zip(copies, blocks, strict=True):
         if isinstance(values, Span):
@@ -174,9 +146,3 @@ def _copy(allocate: Allocate, copies: list[tuple[wire.WireTensor, Array | Span]]
 def _is_ours(link: Link, data: bytes | Block) -> bool:
     """A forked child inherits blocks that are on loan to its parent."""
     return isinstance(data, bytes) or data.returns is link.releases
-
-
-def _to_error(error: TritonError) -> InferenceError:
-    if isinstance(error._cause, InferenceError):
-        return error._cause
-    return InferenceError(error.message(), CODES[error.code()])

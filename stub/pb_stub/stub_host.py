@@ -22,7 +22,7 @@ from pb_stub.open_request import OpenRequest
 from triton_python_backend_utils import InferenceRequest, TritonModelException
 from triton_python_backend_utils._host import Host
 
-current_execution: ContextVar[Execution | None] = ContextVar("current_batch", default=None)
+current_execution: ContextVar[Execution | None] = ContextVar("current_execution", default=None)
 
 
 class StubHost(Host):

@@ -26,9 +26,10 @@ from pb_runtime.errors import Code, InferenceError
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import WIRE_VERSION
 from pb_stub import failures, last_words
-from pb_stub.execution import Execution, InstanceState
-from pb_stub.link import Link
+from pb_stub.execution import Execution
+from pb_stub.link import JOBS, Link
 from pb_stub.loader import Program, load_model
+from pb_stub.open_request import InstanceState
 from pb_stub.stub_host import StubHost, current_execution
 from triton_python_backend_utils import ModelConfig, _host
 
@@ -71,7 +72,7 @@ class Worker:
             if self._is_async:
                 self._event_loop().run_until_complete(self._serve_async())
             else:
-                self._link.wait(has_job)
+                self._link.wait(has_job, JOBS)
             kind, message, token, handle = jobs.popleft()
             if kind == doorbell.EXECUTE:
                 self._execute(Execution(self._instance, message, handle))
@@ -130,18 +131,22 @@ class Worker:
         while not self._jobs or self._jobs[0][0] == doorbell.EXECUTE:
             if self._jobs:
                 _, message, _, handle = self._jobs.popleft()
-                task = loop.create_task(self._execute_async(message, handle))
+                task = loop.create_task(
+                    self._execute_async(Execution(self._instance, message, handle))
+                )
                 self._tasks.add(task)
                 task.add_done_callback(self._task_done)
             else:
                 await arrived.wait()
                 arrived.clear()
 
-    async def _execute_async(self, message: bytes, handle: int) -> None:
-        execution = Execution(self._instance, message, handle)
+    async def _execute_async(self, execution: Execution) -> None:
         current_execution.set(execution)
         try:
-            execution.accept(await self._model.execute(execution.take_requests()))
+            running = self._model.execute(execution.take_requests())
+            if execution.open_requests[0].decoupled:
+                running = self._instance.pacing.paced(running, execution.open_requests)
+            execution.accept(await running)
         except BaseException as exception:
             execution.fail(exception)
         execution.finish()
@@ -219,6 +224,7 @@ class Worker:
         if inspect.isclass(self._model):
             self._model = self._model()
         self._hook("initialize", args)
+        self._instance.pacing.start(self._jobs if is_async else ())
         if is_async:
             self._is_async, self._host.loop_thread = True, threading.get_ident()
 

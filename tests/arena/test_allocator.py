@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pb_runtime.arena.allocator import ALIGNMENT, PAGE, Allocator
+from pb_runtime.arena.allocator import ALIGNMENT, PAGE, Allocator, whole_pages
 from pb_runtime.arena.runs import Runs
 from pb_runtime.arena.segment import OFFSET_BITS
 
@@ -13,28 +13,43 @@ LIMIT = 24 * PAGE
 
 
 class Pages:
-    """A backing that knows which pages have memory, and objects to any double booking."""
+    """An allocator with memory under it, as the arena drives it. It objects to double booking."""
 
     def __init__(self):
+        self.allocator = Allocator()
         self.segments = {}
         self.backed = set()
         self.refuse = False
 
-    def grow(self, size):
-        number = len(self.segments) + 1
-        self.segments[number] = max(size, 8 * PAGE)
-        return number << OFFSET_BITS, self.segments[number]
-
-    def reserve(self, handle, size):
+    def allocate(self, size):
+        allocator, pages = self.allocator, whole_pages(size)
+        if (handle := allocator.allocate(size, LIMIT)) or not allocator.has_room(pages, LIMIT):
+            return handle
+        if allocator.committed + pages > LIMIT:
+            self.trim()
+        while (start := allocator.take_cold(pages)) is None:
+            number = len(self.segments) + 1
+            self.segments[number] = max(pages, 8 * PAGE)
+            allocator.add_cold(number << OFFSET_BITS, self.segments[number])
         if self.refuse:
-            raise OSError("no memory")
-        assert not self.backed & self.under(handle, size)
-        self.backed |= self.under(handle, size)
+            return allocator.refund(start, pages)
+        assert not self.backed & self.under(start, pages)
+        self.backed |= self.under(start, pages)
+        allocator.add_warm(start, pages)
+        return allocator.allocate(size, LIMIT)
 
-    def discard(self, handle, size):
-        assert handle % PAGE == size % PAGE == 0
-        assert self.under(handle, size) <= self.backed
-        self.backed -= self.under(handle, size)
+    def trim(self):
+        self.discard(self.allocator.take_free())
+
+    def trim_idle(self):
+        self.discard(self.allocator.take_idle())
+
+    def discard(self, runs):
+        for handle, size in runs:
+            assert handle % PAGE == size % PAGE == 0
+            assert self.under(handle, size) <= self.backed
+            self.backed -= self.under(handle, size)
+            self.allocator.add_cold(handle, size)
 
     def under(self, handle, size):
         number, offset = divmod(handle, 1 << OFFSET_BITS)
@@ -55,22 +70,19 @@ actions = st.sampled_from(["allocate"] * 4 + ["free"] * 3 + ["refuse", "trim", "
 @given(st.lists(st.tuples(actions, sizes), min_size=10, max_size=80))
 def test_blocks_never_overlap_keep_the_budget_and_all_return(steps):
     pages = Pages()
-    allocator = Allocator(pages)
+    allocator = pages.allocator
     live = []
     for action, size in steps:
         pages.refuse = action == "refuse"
         if action in ("allocate", "refuse"):
-            try:
-                handle = allocator.allocate(size, LIMIT)
-            except OSError:
-                handle = None
+            handle = pages.allocate(size)
             if handle is not None:
                 assert handle % ALIGNMENT == 0
                 end = handle + max(size, 1)
                 assert all(end <= start or stop <= handle for start, stop in live)
                 live.append((handle, end))
         elif action != "free":
-            getattr(allocator, action)()
+            getattr(pages, action)()
         elif live:
             allocator.free(live.pop(size % len(live))[0])
         assert all(pages.under(start, stop - start) <= pages.backed for start, stop in live)
@@ -80,30 +92,32 @@ def test_blocks_never_overlap_keep_the_budget_and_all_return(steps):
     for handle, _ in live:
         allocator.free(handle)
     assert allocator.used == 0
-    allocator.free(allocator.allocate(LIMIT, LIMIT))
-    allocator.trim()
+    allocator.free(pages.allocate(LIMIT))
+    pages.trim()
     assert (allocator.committed, pages.backed) == (0, set())
 
 
 @pytest.mark.parametrize("size", [100, 3 * PAGE])
 def test_a_freed_block_is_reused_while_it_is_warm(size):
-    allocator = Allocator(Pages())
-    handle = allocator.allocate(size, LIMIT)
+    pages = Pages()
+    allocator = pages.allocator
+    handle = pages.allocate(size)
     committed = allocator.committed
     allocator.free(handle)
-    assert allocator.allocate(size, LIMIT) == handle
+    assert pages.allocate(size) == handle
     assert allocator.committed == committed
 
 
 def test_pages_go_back_only_when_they_stay_unused():
-    allocator = Allocator(Pages())
-    allocator.free(allocator.allocate(8 * PAGE, LIMIT))
+    pages = Pages()
+    allocator = pages.allocator
+    allocator.free(pages.allocate(8 * PAGE))
     for _ in range(3):
-        allocator.trim_idle()
-        allocator.free(allocator.allocate(2 * PAGE, LIMIT))
+        pages.trim_idle()
+        allocator.free(pages.allocate(2 * PAGE))
     assert allocator.committed == 2 * PAGE
-    allocator.trim_idle()
-    allocator.trim_idle()
+    pages.trim_idle()
+    pages.trim_idle()
     assert allocator.committed == 0
 
 

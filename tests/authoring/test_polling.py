@@ -15,7 +15,7 @@ ANSWER = "@pb_utils.batched\ndef execute(X): return {{'Y': X * {}}}\n"
 class Watched:
     def __init__(self, runtime):
         self.runtime = runtime
-        self.poller = Poller(runtime._engine.catalog, 1)
+        self.poller = Poller(runtime._engine._catalog, 1)
 
     def settle(self):
         wait_until(lambda: not self.poller.look())
@@ -33,7 +33,7 @@ def watched(tmp_path, open_runtime):
 def test_an_edit_takes_over_without_failing_a_request(tmp_path, open_runtime):
     write_model(tmp_path, "m", ANSWER.format(1))
     watched = Watched(open_runtime(tmp_path))
-    poller = Poller(watched.runtime._engine.catalog, 0.01)
+    poller = Poller(watched.runtime._engine._catalog, 0.01)
     poller.start()
     write_model(tmp_path, "m", ANSWER.format(2))
     answers = {1}

@@ -1,13 +1,11 @@
 """Large blocks are reused and moved, and the arena needs no room for more than that."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 from core.cases import MIB, run, used, write_cases
-from pb_runtime import InferenceError, Runtime
-from support import wait_until, write_model
+from pb_runtime import Runtime
+from support import write_model
 
 NEGATE = """
 def execute(requests):
@@ -58,65 +56,27 @@ def test_a_private_copy_needs_no_room_in_the_arena(tmp_path):
         assert x.max() == 1
 
 
-FILLED = """
-def filled(request):
-    sizes = tensor(request).as_numpy()
-    return answer(**{f"y{n}": np.full(size, n + 1, np.uint8) for n, size in enumerate(sizes)})
+CROP = """
+def crop(request):
+    return answer(x=tensor(request).as_numpy()[:20_000])
 
-def with_scratch(request):
-    pb_utils.empty(5 << 20, np.uint8)
-    return filled(request)
+def crop_a_view(request):
+    return answer(x=tensor(request).as_numpy(copy=False)[-20_000:])
 
-def raises(request):
-    raise ValueError("no")
+def crop_its_own(request):
+    y = pb_utils.empty(4 << 20, np.uint8)
+    y[:] = 1
+    return answer(x=y[100:20_100])
 """
 
 
-def check_filled(result, sizes):
-    assert len(result) == len(sizes)
-    for n, size in enumerate(sizes):
-        assert np.array_equal(result[f"y{n}"], np.full(size, n + 1))
-
-
-@pytest.fixture
-def filler(tmp_path, open_runtime):
-    runtime = open_runtime(write_cases(tmp_path, FILLED), arena_limit=64 * MIB)
-    for _ in range(3):
-        run(runtime, "filled", x=[MIB])
-    return runtime
-
-
-def test_a_model_whose_outputs_keep_their_size_has_their_blocks_while_it_runs(filler, gate):
-    with ThreadPoolExecutor(1) as pool:
-        held = pool.submit(filler.infer, "cases", **gate.call)
-        try:
-            wait_until(lambda: used(filler) == MIB)
-        finally:
-            gate.open()
-        held.result()
-    assert used(filler) == 0
-
-
-@pytest.mark.parametrize("sizes", [[MIB - 9], [MIB + 1], [20_000], [MIB, MIB], [8], []])
-def test_outputs_may_differ_from_those_that_were_expected(filler, sizes):
-    for _ in range(4):
-        check_filled(run(filler, "filled", x=sizes), sizes)
-        assert used(filler) == 0
-
-
-def test_blocks_that_were_ordered_come_back_when_execute_raises(filler):
-    with pytest.raises(InferenceError, match="ValueError: no"):
-        run(filler, "raises")
-    assert used(filler) == 0
-
-
-def test_an_order_that_the_arena_refuses_fails_no_request(filler):
-    taken = filler.empty(59 * MIB, np.uint8)
-    check_filled(run(filler, "filled", x=[20_000]), [20_000])
-    assert used(filler) == taken.nbytes
-
-
-def test_an_order_leaves_execute_the_room_that_it_needs(tmp_path, open_runtime):
-    runtime = open_runtime(write_cases(tmp_path, FILLED), arena_limit=8 * MIB)
-    for _ in range(4):
-        check_filled(run(runtime, "with_scratch", x=[3 * MIB]), [3 * MIB])
+@pytest.mark.parametrize("case", ["crop", "crop_a_view", "crop_its_own"])
+def test_a_small_slice_does_not_pin_its_large_block(tmp_path, open_runtime, case):
+    runtime, kept = open_runtime(write_cases(tmp_path, CROP)), []
+    for make in (np.empty, runtime.empty) * 3:
+        x = make(4 * MIB, np.uint8)
+        x[:] = 1
+        kept.append(run(runtime, case, x=x)["x"])
+    del x
+    assert all(crop.sum() == 20_000 for crop in kept)
+    assert used(runtime) == len(kept) * 32 * 1024

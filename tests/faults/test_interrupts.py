@@ -89,14 +89,14 @@ def runtime(tmp_path_factory):
 
 def is_at_rest(runtime):
     engine = runtime._engine
-    with engine.reactor.lock:
-        models = [entry.latest for entry in engine.catalog.entries.values()]
+    with engine._reactor.lock:
+        models = [entry.latest for entry in engine._catalog.entries.values()]
         return (
             not engine._calls
-            and not engine.reactor._leader
-            and not engine.reactor.awaited
-            and not any(model.statistics.open for model in models)
-            and all(instance.free == 1 for model in models for instance in model.instances)
+            and not engine._reactor._leader
+            and not engine._reactor.awaited
+            and not any(model.unanswered for model in models)
+            and all(instance.free == 1 for model in models for instance in model.pool.all())
         )
 
 

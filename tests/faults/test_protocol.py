@@ -16,7 +16,8 @@ from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK
-from pb_runtime.errors import ArenaFull, InferenceError, StubCrashed
+from pb_runtime.errors import ArenaFull, InferenceError, StubCrashed, restate
+from pb_runtime.host.messenger import Messenger
 from pb_runtime.host.session import Session
 from pb_runtime.request import Request
 from pb_runtime.wire import buffers, codec, doorbell
@@ -50,7 +51,9 @@ class Peer:
         self.calls = 0
         self._arena = arena
         self._position = OUTBOX_AT
-        self.session = Session(arena, self._hear, owner)
+        self.session = Session(
+            Messenger(arena, arena.open_outbox(), self._hear, owner.offload), owner
+        )
         self._segment = self.session.messenger.outbox
 
     def _hear(self, datagram, fd=-1):
@@ -103,6 +106,7 @@ class Protocol(RuleBasedStateMachine):
         super().__init__()
         self.arena = Arena(2 * MIB)
         self.arena.retry = lambda attempt: None  # blocks must return without a collection
+        self.slow_jobs = []
         self.peer = Peer(self.arena, self)
         self.responses = {}  # of every request
         self.waiting = []
@@ -114,6 +118,9 @@ class Protocol(RuleBasedStateMachine):
 
     def infer(self, request):
         self.callees.append(request)
+
+    def offload(self, slow, then):
+        self.slow_jobs.append((slow, then))
 
     def _tensors(self, size):
         self.marks += 1
@@ -156,6 +163,16 @@ class Protocol(RuleBasedStateMachine):
     @rule()
     def host_reads(self):
         self.peer.session.receive(self.peer.outbox.popleft())
+
+    @precondition(lambda self: self.slow_jobs)
+    @rule(choice=choices, has_room=st.booleans())
+    def a_worker_finishes(self, choice, has_room):
+        slow, then = self.slow_jobs.pop(choice % len(self.slow_jobs))
+        try:
+            outcome = slow() if has_room else ArenaFull("no room")
+        except ArenaFull as error:
+            outcome = restate(error)
+        then(outcome)
 
     # The stub's moves.
 
@@ -240,6 +257,7 @@ class Protocol(RuleBasedStateMachine):
         for responses in self.responses.values():
             responses.clear()
         self.responses.clear()
+        self.slow_jobs.clear()
         assert self.arena.usage()["used"] == 0
         self.arena.close()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pb_runtime import Runtime
+from pb_runtime.arena.devices import recall
 from pb_runtime.gpu import driver
 from support import wait_until, write_model
 
@@ -66,9 +67,10 @@ class Device:
     def drop_slabs(self, runtime, *models):
         """Do now what a few idle seconds would, so that the next tensor needs a new slab."""
         self.wait_until_empty(runtime, *models)
-        with runtime._engine.reactor.lock:
-            runtime._engine.arena.trim_idle()
-            runtime._engine.arena.trim_idle()
+        retired = [slab for _ in range(2) for slab in runtime._engine._give_back_memory()]
+        with runtime._engine._reactor.lock:
+            recall(retired)
+        del retired
         self.wait_until_empty(runtime, *models)
 
 

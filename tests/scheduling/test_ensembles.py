@@ -158,6 +158,7 @@ def test_an_ensemble_reports_the_queue_and_compute_times_of_its_steps(runtime, r
     runtime.load("outer")
     for stream in [runtime.stream("outer", x(n)) for n in range(20)]:
         next(stream)
-    step, outer = (runtime._engine.catalog.find(name).statistics for name in ("timed", "outer"))
+    models = runtime._engine.snapshot()
+    step, outer = (models[name].versions[0].statistics for name in ("timed", "outer"))
     assert outer.queue_ns == step.queue_ns > 0
     assert outer.success.ns >= outer.compute_ns >= step.compute_ns > 0

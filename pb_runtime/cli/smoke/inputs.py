@@ -12,16 +12,16 @@ import numpy as np
 from pb_runtime.arena.block import Array
 from pb_runtime.cli.smoke.input_data import Content, InputStep
 from pb_runtime.cli.smoke.plan import SmokePlan
-from pb_runtime.models.contract import Contract, Shape
 from pb_runtime.server.nesting import contradicts
+from pb_runtime.snapshots import ModelInfo, Shape
 from pb_runtime.wire import dtypes
 
 
-def make_inputs(contract: Contract, plan: SmokePlan, step: InputStep) -> dict[str, Array]:
+def make_inputs(model: ModelInfo, plan: SmokePlan, step: InputStep) -> dict[str, Array]:
     """The given inputs that this model takes, and a made-up one for each other that it needs."""
-    declared = contract.inputs
+    declared = model.inputs
     inputs = {
-        name: _shaped(contract, name, content, plan.shapes.get(name))
+        name: _shaped(model, name, content, plan.shapes.get(name))
         for name, content in step.inputs.items()
         if name in declared or not declared
     }
@@ -34,24 +34,24 @@ def make_inputs(contract: Contract, plan: SmokePlan, step: InputStep) -> dict[st
     batch_size = next((len(array) for array in inputs.values() if array.ndim), 1)
     for name in needed:
         if name not in inputs:
-            shape = plan.shapes.get(name) or [1 if n == -1 else n for n in _dims(contract, name)]
-            batch = [batch_size] if contract.max_batch_size else []
+            shape = plan.shapes.get(name) or [1 if n == -1 else n for n in _dims(model, name)]
+            batch = [batch_size] if model.max_batch_size else []
             inputs[name] = _make(declared[name].dtype, [*batch, *shape], seed=len(inputs))
     return inputs
 
 
-def _dims(contract: Contract, name: str) -> Shape:
-    return contract.inputs[name].outer[bool(contract.max_batch_size) :]
+def _dims(model: ModelInfo, name: str) -> Shape:
+    return model.inputs[name].outer[bool(model.max_batch_size) :]
 
 
-def _shaped(contract: Contract, name: str, content: Content, asked: Shape | None) -> Array:
-    entry = contract.inputs.get(name)
+def _shaped(model: ModelInfo, name: str, content: Content, asked: Shape | None) -> Array:
+    entry = model.inputs.get(name)
     array = content.to_array(entry.dtype if entry else None)
     shape = asked if content.shape is None else content.shape
     if shape is None:
         # Nested lists have a shape of their own, and flattening one could hide a transposition.
-        shape = _dims(contract, name) if entry and array.ndim < 2 else array.shape
-        if entry and contract.max_batch_size and 1 < array.ndim == len(entry.outer):
+        shape = _dims(model, name) if entry and array.ndim < 2 else array.shape
+        if entry and model.max_batch_size and 1 < array.ndim == len(entry.outer):
             return array
     if shape.count(-1) > 1:
         raise ValueError(
@@ -67,7 +67,7 @@ def _shaped(contract: Contract, name: str, content: Content, asked: Shape | None
             f"{content.place}: its lists are nested as {list(nesting)}, but the shape is"
             f" {list(array.shape)}"
         )
-    return array[np.newaxis] if contract.max_batch_size else array
+    return array[np.newaxis] if model.max_batch_size else array
 
 
 def _make(dtype: str, shape: list[int], seed: int) -> Array:

@@ -14,7 +14,6 @@ from pb_runtime.errors import InferenceError
 
 FIRST_NEWS_SECONDS = 2.0
 _LONGEST_SILENCE = 15.0
-_AUDIT_PREFIX = "On Triton: "
 
 
 class Progress:
@@ -48,13 +47,13 @@ class _Log(logging.StreamHandler):  # type: ignore[type-arg]
         self._models = models
 
     def emit(self, record: logging.LogRecord) -> None:
-        match record.args:
-            case (str(name), InferenceError() as error) if record.msg.startswith("finalize()"):
+        match getattr(record, "pb_event", ""), record.args:
+            case "finalize", (str(name), InferenceError() as error):
                 self._models.setdefault(name, ModelFindings(name)).fail("finalize", error)
-            case (str(text),) if text.startswith(_AUDIT_PREFIX) and _source(record) in self._models:
+            case "audit", (str(finding),) if _source(record) in self._models:
                 notes = self._models[_source(record)].on_triton
-                notes[:] = dict.fromkeys([*notes, text.removeprefix(_AUDIT_PREFIX)])
-            case (InferenceError(), str()):  # a failed load, which the report shows
+                notes[:] = dict.fromkeys([*notes, finding])
+            case "load", _:  # the report shows it
                 pass
             case _ if record.name != "pb_runtime" or record.levelno >= logging.WARNING:
                 super().emit(record)

@@ -8,21 +8,20 @@ from __future__ import annotations
 import time
 from concurrent.futures import as_completed
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from pb_runtime.cli.smoke.findings import Findings, ModelFindings, ms_since
-from pb_runtime.cli.smoke.hangs import time_limit
-from pb_runtime.cli.smoke.neighbours import NeighbourlyCatalog
 from pb_runtime.cli.smoke.plan import SmokePlan
 from pb_runtime.cli.smoke.portability import obstacles
 from pb_runtime.cli.smoke.progress import Progress, logs_shown
-from pb_runtime.cli.smoke.trials import Trials
+from pb_runtime.cli.smoke.trials import Trials, time_limit
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.models.model import Model
 from pb_runtime.options import Options
+from pb_runtime.snapshots import ModelInfo
 
 _INTERRUPTED_CLOSE_SECONDS = 2.0
 
@@ -32,7 +31,7 @@ def smoke(path: Path, plan: SmokePlan, options: Options) -> Findings:
     progress = Progress()
     # A debugger's prompt is not to be written over.
     with logs_shown(models), nullcontext() if options.in_process else progress.shown():
-        engine = Engine([path], None, options, NeighbourlyCatalog)
+        engine = Engine([path], None, replace(options, loads_neighbours=True))
         try:
             _exercise(engine, plan, models, progress)
         except BaseException:
@@ -50,7 +49,7 @@ def _exercise(
     engine: Engine, plan: SmokePlan, models: dict[str, ModelFindings], progress: Progress
 ) -> None:
     try:
-        sources = engine.catalog.discover()
+        sources = engine.discover()
     except InferenceError as error:
         raise UsageError(error.message) from None
     models.update((name, ModelFindings(name)) for name in sources)
@@ -58,8 +57,9 @@ def _exercise(
     with time_limit(engine, plan.load_seconds):
         _load(engine, models)
 
-    entries = [engine.catalog.entries[name] for name in sources if models[name].passed]
-    loaded = [model for entry in entries for model in entry.versions.values()]
+    snapshots = engine.snapshot()
+    entries = [snapshots[name] for name in sources if models[name].passed]
+    loaded = [version.info for entry in entries for version in entry.versions]
     if len(entries) == len(sources):  # else a name may be for one that failed
         _require_takers(loaded, plan)
     unanswered = {*plan.expected, *(name for step in plan.steps() for name in step.expected)}
@@ -80,17 +80,17 @@ def _exercise(
 
 def _load(engine: Engine, models: dict[str, ModelFindings]) -> None:
     started = time.perf_counter()
-    loads = dict(zip(engine.catalog.load_all(models), models.values(), strict=True))
+    loads = dict(zip(engine.load_all(models), models.values(), strict=True))
     for load in as_completed(loads):
         loads[load].load_ms = ms_since(started)
         if (error := load.exception()) is not None:
             loads[load].fail("load", error)
 
 
-def _require_takers(models: list[Model], plan: SmokePlan) -> None:
+def _require_takers(models: list[ModelInfo], plan: SmokePlan) -> None:
     """A misspelt name must not pass as a test of the user's data."""
-    inputs = [set(model.contract.inputs) for model in models]
-    outputs = [set(model.contract.outputs) for model in models]
+    inputs = [set(model.inputs) for model in models]
+    outputs = [set(model.outputs) for model in models]
     for flag, names, side, declared in (
         ("--input", list(plan.given), "input", inputs),
         ("--shape", list(plan.shapes), "input", inputs),

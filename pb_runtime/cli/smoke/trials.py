@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,17 +13,14 @@ from pb_runtime.arena.block import Array
 from pb_runtime.arguments import CallOptions, make_request
 from pb_runtime.cli.smoke.expectations import mismatch
 from pb_runtime.cli.smoke.findings import Measurement, ModelFindings, Trial, ms_since, preview
-from pb_runtime.cli.smoke.hangs import time_limit
 from pb_runtime.cli.smoke.input_data import Content, InputStep
 from pb_runtime.cli.smoke.inputs import make_inputs
 from pb_runtime.cli.smoke.plan import SmokePlan
 from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
-from pb_runtime.host.instance import State
-from pb_runtime.host.process import private_bytes
-from pb_runtime.models.entry import Entry
-from pb_runtime.models.model import Model
+from pb_runtime.linux import private_bytes
 from pb_runtime.results import Result, Stream
+from pb_runtime.snapshots import ModelInfo, ModelSnapshot, VersionSnapshot
 from pb_runtime.wire.device_array import on_cpu
 
 # Some streams never end.
@@ -45,16 +42,17 @@ class _Request:
 
 
 class Trials:
-    def __init__(self, engine: Engine, model: Model, plan: SmokePlan, found: ModelFindings) -> None:
+    def __init__(
+        self, engine: Engine, model: ModelInfo, plan: SmokePlan, found: ModelFindings
+    ) -> None:
         self.compared: set[str] = set()  # the expected outputs that this model answered for
         self._engine = engine
         self._model = model
-        self._entry = engine.catalog.entries[model.name]
         self._plan = plan
         self._found = found
         self._is_endless = False
         given = {*plan.given, *(name for step in plan.steps() for name in step.inputs)}
-        self._given = given & set(model.contract.inputs or given)
+        self._given = given & set(model.inputs or given)
         self._is_addressed = bool(self._given or not given)
 
     def run(self) -> None:
@@ -78,7 +76,7 @@ class Trials:
                 found.fail("repeat", error)
 
     def _requests(self) -> Iterator[_Request]:
-        plan, sequence_id = self._plan, _sequence_id(self._entry)
+        plan, sequence_id = self._plan, _sequence_id(_steps(self._engine.snapshot(), self._model))
         # A start, a middle and an end each take their own branch in a model.
         made_up = [[InputStep()] * (3 if sequence_id else 1)]
         sequences = plan.sequences if self._is_addressed and plan.sequences else made_up
@@ -92,7 +90,7 @@ class Trials:
                 expected: dict[str, Array | Content] = dict(step.expected)
                 if self._is_addressed and steps is sequences[-1] and number == len(steps):
                     expected |= plan.expected
-                yield _Request(make_inputs(self._model.contract, plan, step), options, expected)
+                yield _Request(make_inputs(self._model, plan, step), options, expected)
 
     def _send(self, request: _Request) -> closing[Stream]:
         """A single response is a stream of length one."""
@@ -119,7 +117,7 @@ class Trials:
         finally:
             trial.infer_ms = ms_since(started)
         for name, expected in request.expected.items():
-            if parts[name] or name in self._model.contract.outputs:
+            if parts[name] or name in self._model.outputs:
                 self.compared.add(name)
                 if problem := mismatch(parts[name], expected, self._plan):
                     number = len(self._found.requests)
@@ -185,45 +183,47 @@ class Trials:
         return total, model, queue
 
     def _clocks(self) -> tuple[int, int]:
-        with self._engine.reactor.lock:
-            models = _steps(self._entry) if self._entry.steps else {self._model}
-            # Without a delay to wait out, a request's time in the queue is the runtime's own.
-            return (
-                sum(model.statistics.compute_ns for model in models),
-                sum(model.statistics.queue_ns for model in models if _waits_for_batches(model)),
-            )
+        models = _steps(self._engine.snapshot(), self._model)
+        # Without a delay to wait out, a request's time in the queue is the runtime's own.
+        return (
+            sum(model.statistics.compute_ns for model in models),
+            sum(model.statistics.queue_ns for model in models if _waits_for_batches(model.info)),
+        )
 
     def _pids(self) -> set[int]:
         """The processes that may work for this model. One that is restarting grows by itself."""
-        with self._engine.reactor.lock:
-            entries = self._engine.catalog.entries.values()
-            models = [model for entry in entries for model in entry.versions.values()]
-            ready = [i for model in models for i in model.instances if i.state is State.READY]
-            return {instance.stub.pid for instance in ready if instance.stub is not None}
+        models = self._engine.snapshot().values()
+        return {pid for model in models for version in model.versions for pid in version.ready_pids}
 
     def _memory(self, pids: set[int]) -> int:
         """Their private memory, and the arena."""
         return sum(map(private_bytes, pids)) + self._engine.arena.usage()["used"]
 
 
-def _steps(entry: Entry) -> set[Model]:
-    if not entry.steps:
-        return set(entry.versions.values())
-    return {model for step in entry.steps for model in _steps(step)}
+def time_limit(engine: Engine, seconds: float | None) -> AbstractContextManager[None]:
+    return engine.time_limit(seconds, f"overran the --timeout of {seconds or 0:g} s")
 
 
-def _waits_for_batches(model: Model) -> bool:
+def _steps(models: dict[str, ModelSnapshot], of: ModelInfo) -> list[VersionSnapshot]:
+    """The versions that do a model's work: its own, or else those of its ensemble's steps."""
+    if not models[of.name].steps:
+        return [each for each in models[of.name].versions if each.info.version == of.version]
+    parts = [version.info for name in models[of.name].steps for version in models[name].versions]
+    return list({each.info: each for part in parts for each in _steps(models, part)}.values())
+
+
+def _waits_for_batches(model: ModelInfo) -> bool:
     sequences = model.config.get("sequence_batching", {})
     batchers = (model.config.get("dynamic_batching"), *map(sequences.get, ("oldest", "direct")))
     return any(batcher and batcher["max_queue_delay_microseconds"] for batcher in batchers)
 
 
-def _sequence_id(entry: Entry) -> int | str | None:
+def _sequence_id(steps: list[VersionSnapshot]) -> int | str | None:
     """An id of the kind that the model, or a step of its ensemble, wants; if it wants one."""
-    batching = entry.latest.config.get("sequence_batching") if entry.latest else None
+    batchers = filter(None, (step.info.config.get("sequence_batching") for step in steps))
+    # In an iterative sequence, one request is the whole sequence.
+    batching = next((each for each in batchers if not each["iterative_sequence"]), None)
     if batching is None:
-        return next(filter(None, map(_sequence_id, entry.steps)), None)
-    if batching["iterative_sequence"]:  # one request is the whole sequence
         return None
     controls = [each for tensor in batching["control_input"] for each in tensor["control"]]
     return "smoke" if any(each.get("data_type") == "TYPE_STRING" for each in controls) else 1

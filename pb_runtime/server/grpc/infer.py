@@ -25,7 +25,7 @@ async def infer(core: Core, rpc: Rpc) -> bytes:
     inference = _start(core, messages.split(rpc.message or b""), rpc.headers, False)
     rpc.message = None  # its tensors are in the arena now
     try:
-        await core.engine.loops.wait(inference.call)
+        await core.engine.wait_async(inference.call)
     except BaseException:
         inference.call.close()
         raise
@@ -123,7 +123,7 @@ class _CallStream:
         if before is not None:
             await before
         while True:
-            await self._core.engine.loops.wait(inference.call)
+            await self._core.engine.wait_async(inference.call)
             response = inference.take()
             if response.error is not None:
                 await self._write_error(response.error, inference.request.request_id, response.last)

@@ -148,8 +148,8 @@ class Server:
             try:
                 event = self._queue.poll()  # it copies each message, so memory can run out
                 event.tag(event)
-            except Exception:
-                log.exception("internal error while reading a gRPC call")
+            except Exception as error:
+                log.exception("internal error while reading a gRPC call", error)
             event = None  # or an idle server would keep its last call
 
     def _offer(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hmac
 import re
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
@@ -14,6 +13,7 @@ from pb_runtime.server.http.exchange import HttpExchange, Message, Receive, Send
 from pb_runtime.server.http.generate import generate, generate_stream
 from pb_runtime.server.http.infer import infer
 from pb_runtime.server.refusals import expected, shown
+from pb_runtime.wire.cache import bounded_cache
 
 Handler = Callable[..., Awaitable[None]]
 
@@ -71,7 +71,7 @@ class HttpApp:
             await exchange.fail(expected(error))
 
 
-@lru_cache(1024)
+@bounded_cache(lambda arguments, route: sum(map(len, arguments)))
 def _route(method: str, path: str) -> tuple[str, Handler, tuple[str, ...]]:
     allowed = []
     for route_method, pattern, api, handler in _ROUTES if len(path) < _LONGEST_PATH else ():

@@ -108,8 +108,8 @@ class Connection(asyncio.Protocol):
             await self._refuse(error)
         except ConnectionError:
             pass
-        except Exception:
-            log.exception("internal error while serving a connection")
+        except Exception as error:
+            log.exception("internal error while serving a connection", error)
         self._transport.close()
         await self._lost.wait()
         self._everyone.remove(self)

@@ -191,8 +191,7 @@ class HttpExchange:
     async def _close_on_disconnect(self, call: Call) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        with self.core.engine.reactor.lock:
-            call.abort(InferenceError("the client disconnected", Code.CANCELLED))
+        call.cancel("the client disconnected")
 
     # The reply.
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import orjson
 
-from pb_runtime.errors import InferenceError, restate
-from pb_runtime.models.model import Model
+from pb_runtime.errors import InferenceError, MissingInput, restate
 from pb_runtime.server.http.characters import Characters
 from pb_runtime.server.http.documents import Document, member, values_of
 from pb_runtime.server.http.exchange import JSON, HttpExchange, error_json, status_of
@@ -18,6 +17,7 @@ from pb_runtime.server.inference import Inference, fetch, make_request
 from pb_runtime.server.plan import Input, make_plan, parse_version
 from pb_runtime.server.refusals import expected, invalid, shown
 from pb_runtime.server.values import listed_input
+from pb_runtime.snapshots import ModelInfo
 from pb_runtime.wire.codec import Response
 
 _EVENT_STREAM = (
@@ -38,7 +38,7 @@ async def generate(exchange: HttpExchange, model: str, version: str) -> None:
     answers: list[Response] = []
     try:
         while len(answers) < 2:
-            await exchange.core.engine.loops.wait(inference.call)
+            await exchange.core.engine.wait_async(inference.call)
             response = inference.take()
             if response.error is not None:
                 return await exchange.fail(response.error)
@@ -60,7 +60,7 @@ async def generate(exchange: HttpExchange, model: str, version: str) -> None:
 async def generate_stream(exchange: HttpExchange, model: str, version: str) -> None:
     """The status is that of the first response. Each error, the first too, is an event."""
     inference = await _start(exchange, model, version)
-    call, send, wait = inference.call, exchange.send, exchange.core.engine.loops.wait
+    call, send, wait = inference.call, exchange.send, exchange.core.engine.wait_async
     try:
         await wait(call)
         response = inference.take()
@@ -90,7 +90,7 @@ async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
     core = exchange.core
     document = await exchange.document()
     model = core.model(name, number := parse_version(version))
-    declared = model.contract.inputs
+    declared = model.inputs
     request_id = "" if "id" in declared else member(document, "id", str, "")
     inputs: list[Input] = []
     parameters: Document = {}
@@ -105,9 +105,7 @@ async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
     request.is_decoupled = True
     try:
         return exchange.start(plan, request)
-    except InferenceError as error:
-        if "missing required input" not in error.message:
-            raise
+    except MissingInput as error:
         # A misspelt input is a parameter by now, so the refusal does not show it.
         hint = f" The model's inputs are {list(declared)}"
         if parameters:
@@ -115,12 +113,12 @@ async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
         raise restate(error, f"{error.message}{hint}.") from None
 
 
-def _input(model: Model, name: str, value: Any) -> Input:
+def _input(model: ModelInfo, name: str, value: Any) -> Input:
     """The values go in the last variable dimension, and the other variable ones are 1."""
     if isinstance(value, dict):
         raise invalid(f"input '{name}' must be a value or an array of values, not an object")
     values = value if isinstance(value, list) else [value]
-    declared = model.contract.inputs.get(name)
+    declared = model.inputs.get(name)
     if declared is None:
         return listed_input(name, _guess_type(values), (len(values),), values)
     if values and isinstance(values[0], list):

@@ -10,7 +10,6 @@ from typing import Any
 
 import orjson
 
-from pb_runtime.models.model import Model
 from pb_runtime.server.http import compression, documents
 from pb_runtime.server.http.documents import Document, member, objects
 from pb_runtime.server.http.exchange import JSON, HttpExchange, size_in
@@ -32,6 +31,7 @@ from pb_runtime.server.plan import (
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.tensors import blank, held
 from pb_runtime.server.values import listed_input
+from pb_runtime.snapshots import ModelInfo
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
@@ -75,7 +75,7 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
     del tensors  # the request is their one owner
     inference = exchange.start(plan, request)
     try:
-        await core.engine.loops.wait(inference.call)
+        await core.engine.wait_async(inference.call)
         response = inference.take()
         if response.error is not None:
             return await exchange.fail(response.error)
@@ -152,17 +152,17 @@ def _wrong_size(model: str, declared: int, sent: int) -> Exception:
 
 
 async def _read_raw(
-    exchange: HttpExchange, model: Model, size: int
+    exchange: HttpExchange, model: ModelInfo, size: int
 ) -> tuple[RequestPlan, list[WireTensor]]:
     """The raw binary request: the body is the model's one input, and its size gives the shape."""
-    inputs = model.contract.inputs
+    inputs = model.inputs
     if len(inputs) != 1:
         raise invalid(
             f"Raw request must only have 1 input (found 1) to be deduced but got {len(inputs)}"
             f" inputs in '{model.name}' model configuration"
         )
     [(name, declared)] = inputs.items()
-    shape = (1, *declared.outer[1:]) if model.contract.max_batch_size else declared.outer
+    shape = (1, *declared.outer[1:]) if model.max_batch_size else declared.outer
     fixed = math.prod(dim for dim in shape if dim != -1)
     if shape.count(-1) > 1 or (declared.dtype == "BYTES" and fixed != 1):
         raise invalid(

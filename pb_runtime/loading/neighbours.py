@@ -5,8 +5,7 @@ A step of its ensemble, or a BLS callee, is loaded from the folder beside it on 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -25,18 +24,18 @@ class NeighbourlyCatalog(Catalog):
     def discover(self, allow_empty: bool = False) -> dict[str, ModelSource]:
         return self.neighbours | super().discover(allow_empty)
 
-    def load_all(self, names: Iterable[str]) -> list[Future[None]]:
-        names = list(names)
-        for name in names:
-            self._adopt(name)
-        return super().load_all(names)
-
     def submit(self, request: Request) -> None:
-        if request.model_name not in self.entries and self._adopt(request.model_name):
+        if request.model_name not in self.entries:
             self.load_all([request.model_name])  # the router holds the call until that ends
         super().submit(request)
 
-    def _adopt(self, name: str) -> bool:
+    def _source(
+        self, name: str, config: str | None, files: Mapping[str, bytes] | None
+    ) -> ModelSource:
+        self._adopt(name)
+        return super()._source(name, config, files)
+
+    def _adopt(self, name: str) -> None:
         with suppress(InferenceError, ValueError):
             own = super().discover()
             if name not in own and len(own) == 1:
@@ -46,4 +45,3 @@ class NeighbourlyCatalog(Catalog):
                 is_alone = source.directory.name != source.name  # a file such as echo.py
                 if found and found.directory == folder and not is_alone:
                     self.neighbours[name] = found
-        return name in self.neighbours
