@@ -34,6 +34,7 @@ class ModelInfo:
     max_batch_size: int
     inputs: Mapping[str, Declared]
     outputs: Mapping[str, Declared]
+    labels: Mapping[str, list[bytes] | str]  # by output; a string says why they could not be read
     takes_cpu_inputs_only: bool  # although there are GPUs
 
 

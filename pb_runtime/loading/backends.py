@@ -21,7 +21,6 @@ from pb_runtime.repository.discovery import SCRIPT_FILE, subfolders
 class ModelProgram:
     file: Path
     import_path: tuple[Path, ...]  # the folders whose modules it may import
-    repository: Path  # the folder below which its sources lie, those that it shares too
     config: Config  # as the program sees it
 
 
@@ -31,17 +30,16 @@ def find_program(
     name = config["backend"]
     if name == "python":
         file = repository.model_file(source, config, version_dir)
-        repository_dir = source.directory if source.script else source.directory.parent
-        return ModelProgram(file, (version_dir, source.directory), repository_dir, config)
+        return ModelProgram(file, (version_dir, source.directory), config)
 
     # A name is looked up, never joined to a path: a load request can supply the config.
     ours, theirs = _backends_in(_built_in_directory()), _backends_in(backend_directory)
     if name in theirs:
         config = config | {"runtime": config["runtime"] or SCRIPT_FILE}
-        return ModelProgram(theirs[name], (theirs[name].parent,), theirs[name].parent, config)
+        return ModelProgram(theirs[name], (theirs[name].parent,), config)
     if name in ours:
         repository.model_file(source, config, version_dir)  # says what is wrong with the layout
-        return ModelProgram(ours[name], (), ours[name].parent, config)
+        return ModelProgram(ours[name], (), config)
     raise InferenceError(
         f"there is no backend '{name}'; this runtime has"
         f" {', '.join(sorted({'python', *ours, *theirs}))}. {_how_to_add(name, backend_directory)}",

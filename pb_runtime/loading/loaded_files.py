@@ -49,8 +49,8 @@ class LoadedFiles:
         if changed := [str(file) for file, was in self._loaded.items() if now.get(file) != was]:
             rest = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""
             log.warning(
-                "model '%s' restarts after these files have changed: %s. It keeps the config and"
-                " the Python sources that it had loaded, but reads any other file as it is now."
+                "model '%s' restarts after these files have changed: %s. It keeps its config and"
+                " the modules that it had imported, but whatever else it reads is as it is now."
                 " Reload the model to use them all",
                 self._source.name,
                 ", ".join(changed[:_MOST_NAMED]) + rest,

@@ -47,7 +47,8 @@ def load_ensemble(catalog: CatalogView, model: Model, config: Config) -> None:
         check_links(config, catalog.find)
         if ensemble.is_decoupled():
             config = config | {"model_transaction_policy": {"decoupled": True}}
-        model.configure(config, catalog.options.strict)
+    model.configure(config, catalog.options.strict)
+    with catalog.reactor.lock:
         model.scheduler, model.make_scheduler = ensemble, partial(Ensemble, config, catalog)
     warm_up_ensemble(model, catalog.reactor, catalog.arena)
 
@@ -154,7 +155,6 @@ class Loader:
                 file=str(self._program.file),
                 version_dir=str(self._folder),
                 import_path=[str(folder) for folder in self._program.import_path],
-                repository=str(self._program.repository),
             )
         return stub
 

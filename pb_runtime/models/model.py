@@ -20,6 +20,7 @@ from pb_runtime.loop.workers import Line
 from pb_runtime.models.contract import Contract
 from pb_runtime.options import flag_option
 from pb_runtime.repository import Config
+from pb_runtime.repository.labels import read_labels
 from pb_runtime.request import COPYING, NEW, Request
 from pb_runtime.scheduling.base import Scheduler
 from pb_runtime.scheduling.deadlock import break_deadlock
@@ -56,12 +57,14 @@ class Model:
         self._copies = Line(reactor.offload)
 
     def configure(self, config: Config, strict: bool, takes_cpu_inputs_only: bool = False) -> None:
+        """This reads the label files, so it does not run under the lock."""
         self.config = config
         self.contract = contract = Contract(config, flag_option(config, "PB_STRICT", strict))
         self.decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
         self.info = ModelInfo(
             self.name, self.version, self.directory, config, self.decoupled,
-            contract.max_batch_size, contract.inputs, contract.outputs, takes_cpu_inputs_only,
+            contract.max_batch_size, contract.inputs, contract.outputs,
+            read_labels(config, self.directory), takes_cpu_inputs_only,
         )  # fmt: skip
         self._is_ensemble = "ensemble_scheduling" in config
 
@@ -143,10 +146,6 @@ class Model:
 
     def adapt(self, tensors: list[WireTensor]) -> None:
         self.contract.adapt(tensors, self.contract.inputs)
-
-    def requires(self, names: Collection[str]) -> bool:
-        declared = self.contract.inputs
-        return any(name in declared and not declared[name].optional for name in names)
 
     # The way out.
 

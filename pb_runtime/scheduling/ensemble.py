@@ -17,7 +17,7 @@ from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.repository import Config
 from pb_runtime.request import RUNNING, Request, StepTimes
 from pb_runtime.scheduling.base import Scheduler
-from pb_runtime.scheduling.ensemble_inbox import Inbox, Inputs, Origin, Value
+from pb_runtime.scheduling.ensemble_inbox import Inbox, Origin, Value
 from pb_runtime.scheduling.ensemble_plan import EnsemblePlan, PlannedStep, make_plan, steps_of
 from pb_runtime.window import MOST_HELD_BYTES, too_far_behind
 from pb_runtime.wire.codec import Response
@@ -34,9 +34,6 @@ class Member(Protocol):
 
     def adapt(self, tensors: list[WireTensor]) -> None:
         """Add or drop a batch dimension of 1 where only one side of a connection batches."""
-
-    def requires(self, names: Collection[str]) -> bool:
-        """Whether its config declares any of these inputs, and not as optional."""
 
 
 class StepRouter(Protocol):
@@ -190,11 +187,8 @@ class Run:
     def _call(self, index: int, step: PlannedStep) -> None:
         parent, router = self._request, self._ensemble.router
         inputs = self._inboxes[index].take()
-        try:
-            model = router.find(step.model_name, step.model_version)
-        except InferenceError as error:
-            return self.finish(Response([], error=self._ensemble.blame(error)))
-        if _has_nothing_for(step, model, inputs):
+        if inputs.omitted and inputs.omitted >= step.streamed - step.reused:
+            # The stream's response has nothing for this step, and passes it by.
             return self._pass_on(index, inputs.origin, Response([]))
         child = self._children[index] = Request(
             step.model_name,
@@ -213,7 +207,7 @@ class Run:
             sink=partial(self._collect, index, inputs.origin, self._responses[index]),
         )
         try:
-            model.adapt(child.inputs)
+            router.find(step.model_name, step.model_version).adapt(child.inputs)
             router.submit(child)
         except InferenceError as error:
             child.fail(restate(error))
@@ -235,10 +229,3 @@ class Run:
             error = too_far_behind(self._plan.steps[index].model_name, MOST_HELD_BYTES)
             return self.finish(Response([], error=self._ensemble.blame(error)))
         self._advance()
-
-
-def _has_nothing_for(step: PlannedStep, model: Member, inputs: Inputs) -> bool:
-    """Whether a stream's response lacks what a step needs, so that the step passes it by."""
-    return bool(inputs.omitted) and (
-        inputs.omitted >= step.streamed - step.reused or model.requires(inputs.omitted)
-    )

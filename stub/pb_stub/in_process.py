@@ -68,8 +68,8 @@ def run(
     host = StubHost(link, fork_socket)
     _living().add(host)
     _host.of_context.set(host)
-    modules = PrivateModules(host, Sources(sources))
-    worker = Worker(link, host, modules.load_model)
+    modules = PrivateModules(host, kept := Sources(sources))
+    worker = Worker(link, host, kept, modules.load_model)
     link.on_hangup = worker.interrupt
     code = _serve(worker)
     modules.close()

@@ -14,22 +14,26 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
-from pb_stub.loader import Program, entry_spec, hooks_of, make_package
-from pb_stub.sources import SourceLoader, Sources
+from pb_stub.loader import Alias, Program, hooks_of
+from pb_stub.sources import Sources, compile_source
 from triton_python_backend_utils import _host
 
 _numbers = itertools.count(1)
 
 
-class _Loader(SourceLoader):
+class _Loader(SourceFileLoader):
     def __init__(
         self, sources: Sources, name: str, path: str, own_builtins: dict[str, Any]
     ) -> None:
-        super().__init__(sources, name, path)
+        super().__init__(name, path)
+        self._sources = sources
         self._builtins = own_builtins
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile_source(self, self._sources.read(fullname, self.path))
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._builtins
@@ -40,16 +44,18 @@ class PrivateModules:
     def __init__(self, host: _host.Host, sources: Sources) -> None:
         self._package = f"_pb_instance_{next(_numbers)}"
         self._builtins = vars(builtins) | {"__import__": self._import, _host.BUILTIN: host}
-        self._file = self._entry = ""
+        self._program = Program("", [])
+        self._entry = ""
         self._folders: list[str] = []
         self._sources = sources
         self._is_sibling: dict[str, bool] = {}
 
     def load_model(self, program: Program) -> Any:
-        self._file, self._folders = program.file, program.import_path
-        self._entry = program.module_name(self._package)
+        self._program, self._folders = program, program.import_path
+        self._entry = f"{self._package}.{program.stem}"
         importlib.invalidate_caches()
-        sys.modules[self._package] = make_package(self._package, self._folders, self._entry)
+        package = sys.modules[self._package] = ModuleType(self._package)
+        package.__path__ = list(self._folders)
         sys.meta_path.insert(0, self)
         sys.path += self._folders  # for what imports by name, as pickle does
         return hooks_of(importlib.import_module(self._entry), program.file)
@@ -70,7 +76,11 @@ class PrivateModules:
         if not name.startswith(f"{self._package}."):
             return None
         if name == self._entry:
-            return entry_spec(_Loader(self._sources, name, self._file, self._builtins))
+            return self._program.spec(
+                _Loader(self._sources, name, self._program.file, self._builtins)
+            )
+        if name == f"{self._entry}.{self._program.stem}":  # a sibling's `from .model import x`
+            return Alias(self._entry).spec(name)
         spec = PathFinder.find_spec(name, path)
         if spec is not None and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(self._sources, name, spec.loader.path, self._builtins)
@@ -86,10 +96,9 @@ class PrivateModules:
     ) -> ModuleType:
         top = name.partition(".")[0]
         if not level and top == "model" and self._claims_model():
-            if name == top:
-                return sys.modules[self._entry]
-            module = self._import(name.removeprefix("model."), globals, locals, fromlist)
-            return module if fromlist else sys.modules[self._package]
+            real_name = self._entry + name.removeprefix(top)
+            module = builtins.__import__(real_name, fromlist=fromlist or ())
+            return module if fromlist else sys.modules[self._entry]
         if not level and top not in self._is_sibling:
             self._is_sibling[top] = self._finds_sibling(top)
         if level or not self._is_sibling[top]:
@@ -101,7 +110,7 @@ class PrivateModules:
         """Whether `import model` means the entry file, and no other module of the model's."""
         own = [entry for entry in sys.path if entry.startswith(tuple(self._folders))]
         found = PathFinder.find_spec("model", own)
-        if found is None or found.origin == self._file:
+        if found is None or not self._program.yields_model_to(found):
             return True
         sibling = PathFinder.find_spec("model", self._folders)
         self._is_sibling["model"] = sibling is not None and sibling.origin == found.origin

@@ -30,6 +30,7 @@ from pb_stub.execution import Execution
 from pb_stub.link import JOBS, Link
 from pb_stub.loader import Program, load_model
 from pb_stub.open_request import InstanceState
+from pb_stub.sources import Sources
 from pb_stub.stub_host import StubHost, current_execution
 from triton_python_backend_utils import ModelConfig, _host
 
@@ -48,7 +49,8 @@ Load = Callable[[Program], Any]
 
 
 class Worker:
-    def __init__(self, link: Link, host: StubHost, load: Load) -> None:
+    def __init__(self, link: Link, host: StubHost, sources: Sources, load: Load) -> None:
+        self._sources = sources
         self._load = load
         self._link = link
         self._host = host
@@ -199,6 +201,7 @@ class Worker:
     def _on_load(self, version_dir: str, **program: Any) -> list[str]:
         """Returns the hooks that the host needs to know of."""
         self._host.directory = version_dir
+        self._sources.begin_boot(program["file"])
         self._model = model = self._load(Program(**program))
         execute = "async execute" if inspect.iscoroutinefunction(model.execute) else "execute"
         return [execute, *(name for name in _HOOKS if callable(getattr(model, name, None)))]
@@ -224,6 +227,7 @@ class Worker:
         if inspect.isclass(self._model):
             self._model = self._model()
         self._hook("initialize", args)
+        self._sources.end_boot()
         self._instance.pacing.start(self._jobs if is_async else ())
         if is_async:
             self._is_async, self._host.loop_thread = True, threading.get_ident()
@@ -262,7 +266,8 @@ def run(doorbell_fd: int, fork_socket_fd: int, sources_fd: int) -> NoReturn:
         host = StubHost(link, socket.socket(fileno=fork_socket_fd))
         _host.install(host)
         os.register_at_fork(after_in_child=host.after_fork)
-        Worker(link, host, partial(load_model, sources_fd)).serve()
+        sources = Sources(sources_fd)
+        Worker(link, host, sources, partial(load_model, sources, sources_fd)).serve()
         atexit._run_exitfuncs()
     except SystemExit as exit:
         code = exit_code(exit)

@@ -72,8 +72,8 @@ class InferenceResponse:
 class InferenceResponseSender:
     """Answers one request, from any thread, until it has sent the FINAL flag."""
 
-    def __init__(self, way_back: WayBack) -> None:
-        self._way_back = way_back
+    def __init__(self, exchange: WayBack) -> None:
+        self._way_back = exchange
 
     def send(self, response: InferenceResponse | None = None, flags: Integer = 0) -> None:
         """Send a response, the FINAL flag, or both. Blocks while the reader is far behind."""

@@ -77,10 +77,13 @@ def value():
     return [token is TOKEN for token in helper.tokens] + [helper.FACTOR == 2]
 """
     helper = """
-import model
+import importlib.resources, model
+from . import numbers_
 from . import TOKEN as of_package
 from .model import TOKEN as relative
 from model.numbers_ import FACTOR
+assert model.numbers_ is numbers_
+assert importlib.resources.files(__package__).joinpath('numbers_.py').is_file()
 tokens = [model.TOKEN, of_package, relative]
 """
     files = {"helper.py": helper, "numbers_.py": "FACTOR = 2"}
@@ -92,6 +95,7 @@ tokens = [model.TOKEN, of_package, relative]
 WORKERS = """
 import multiprocessing, pickle, subprocess, sys
 from .helper import FACTOR
+from model.dotted import double
 import plain
 
 def work(tensor):
@@ -111,10 +115,11 @@ def value():
     for method in ("spawn", "forkserver"):
         with multiprocessing.get_context(method).Pool(1) as pool:
             results.append(pool.apply_async(work, [tensor]).get(30))
-    return [*results, by_pickle(work, tensor), by_pickle(plain.size, 6)]
+    return [*results, by_pickle(work, tensor), by_pickle(double, 3), by_pickle(plain.size, 6)]
 """
 WORKERS_FILES = {
     "helper.py": "FACTOR = 2",
+    "dotted.py": "import model\ndef double(n): return 2 * n",
     "plain.py": IMPORTS + "def size(n): return pb_utils.Tensor('Z', np.zeros(n)).shape()[0]",
 }
 
@@ -128,7 +133,7 @@ def test_workers_import_the_loaded_entry_file_its_siblings_and_the_utils(
     write(folder, WORKERS_FILES)
     runtime = open_runtime(tmp_path)
     write(folder, {"helper.py": "FACTOR = 100"})
-    assert value_of(runtime) == [6] * 4
+    assert value_of(runtime) == [6] * 5
 
 
 SPREAD = """
@@ -208,3 +213,49 @@ def test_a_restart_warns_once_of_the_files_that_have_changed(tmp_path, open_runt
     wait_until(lambda: sum("restarting it" in text for text in caplog.messages) == 3)
     (warning,) = [text for text in caplog.messages if "have changed" in text]
     assert f"have changed: {folder}/2/weights.bin. It keeps" in warning
+
+
+@pytest.mark.parametrize("how", ["by_location", "resolved", "shadowed"])
+def test_a_restart_keeps_a_module_however_it_was_found(tmp_path, open_runtime, how):
+    source = {
+        "by_location": """
+import importlib.util, os
+spec = importlib.util.spec_from_file_location("helper", os.path.dirname(__file__) + "/../helper.py")
+spec.loader.exec_module(helper := importlib.util.module_from_spec(spec))
+""",
+        "resolved": """
+import pathlib, sys
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1]))
+import helper
+""",
+        "shadowed": "import helper",
+    }[how]
+    folder = write_model(tmp_path / "real", "m", source + "\nvalue = lambda: helper.N" + ANSWER)
+    write(folder, {"helper.py": "N = 1"})
+    (tmp_path / "link").symlink_to("real")
+    runtime = open_runtime(tmp_path / "link")
+    write(folder, {"helper.py": "N = 2", "1/helper.py": "N = 3"})
+    restart(runtime)
+    assert value_of(runtime) == 1
+
+
+def test_a_module_that_the_model_generates_is_its_own_after_a_restart(tmp_path, open_runtime):
+    source = """
+import os, pathlib
+pathlib.Path(__file__).with_name("settings.py").write_text(f"PID = {os.getpid()}")
+import settings
+value = lambda: settings.PID == os.getpid()
+"""
+    runtime = open_runtime(write_model(tmp_path, "m", source + ANSWER))
+    restart(runtime)
+    assert value_of(runtime) is True
+
+
+def test_code_that_is_no_longer_on_disk_is_not_cached_under_that_file(tmp_path, open_runtime):
+    # As Numba does, this takes the file that the code names to hold that code.
+    source = "cached = lambda: 'FIRST' in open(cached.__code__.co_filename).read()\nvalue = cached"
+    file = write_model(tmp_path, "m", source + ANSWER) / "1/model.py"
+    runtime = open_runtime(tmp_path)
+    file.write_text("")
+    restart(runtime)
+    assert value_of(runtime) is True

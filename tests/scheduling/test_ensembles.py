@@ -121,7 +121,7 @@ def test_an_ensemble_that_does_not_fit_its_steps_fails_to_load(runtime, root, st
     assert runtime.status()["models"]["bad"]["state"] == "UNAVAILABLE"
 
 
-def test_a_response_that_lacks_a_required_input_passes_the_step_by(runtime, root):
+def test_a_response_passes_a_step_by_only_if_it_has_none_of_its_inputs(runtime, root):
     gaps = """
     def execute(requests):
         sender = requests[0].get_response_sender()
@@ -131,11 +131,17 @@ def test_a_response_that_lacks_a_required_input_passes_the_step_by(runtime, root
         sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
     """
     write_model(root, "gaps", gaps, DECOUPLED)
-    steps = [("gaps", "X", {"A": "A", "B": "B"}), ("left", {"EXTRA": "A", "X": "B"}, "Y")]
+    steps = [("gaps", "X", {"A": "A", "B": "B"}), ("left", "B", "Y")]
     write_ensemble(root, "gappy", steps, outputs="AY")
     runtime.load("gappy")
     parts = [{name: a.item() for name, a in part.items()} for part in runtime.stream("gappy", x(0))]
     assert parts == [{"A": 0}, {"A": 1, "Y": 2}, {"A": 2}, {"A": 3, "Y": 4}]
+
+    steps[1] = ("left", {"EXTRA": "A", "X": "B"}, "Y")
+    write_ensemble(root, "gappy", steps)
+    runtime.load("gappy")
+    with fails("missing required input(s) ['X']", "INVALID_ARG"):
+        list(runtime.stream("gappy", x(0)))
 
 
 def test_an_ensemble_is_warmed_up_through_its_steps(runtime, root):

@@ -6,6 +6,7 @@ the same element of the next response. Bytes that are not text are escaped, so n
 
 from __future__ import annotations
 
+import codecs
 import json
 from typing import NamedTuple
 
@@ -58,12 +59,9 @@ class Characters:
         # Some models send the whole text so far each time, and that has the tail in it already.
         if cut is not None and not element.startswith(cut.element):
             element = cut.tail + element
-        try:
-            return element.decode()
-        except UnicodeDecodeError as error:
-            if error.reason != "unexpected end of data":
-                return element.decode(errors="surrogateescape")
-            whole, tail = element[: error.start].decode(), element[error.start :]
+        whole, length = codecs.utf_8_decode(element, "surrogateescape", False)
+        if not (tail := element[length:]):
+            return whole
         if last:
             return whole + _UNFINISHED
         self._cuts[key] = _Cut(element, tail)
