@@ -88,7 +88,7 @@ class Call(Waiter):
         with self._reactor.lock:
             try:
                 self.abort(InferenceError(why, Code.CANCELLED))
-                self._reactor.review()
+                self._reactor.conditions.review()
             except BaseException:
                 self._reactor.repair(self.request.model_name)
                 raise

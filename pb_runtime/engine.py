@@ -219,7 +219,7 @@ class Engine:
                     [c for c in self._calls if c.request.is_decoupled and not drain_streams]
                 )
             try:
-                reactor.wait_until(lambda: not self._calls, timeout * _DRAIN_SHARE)
+                reactor.conditions.wait_until(lambda: not self._calls, timeout * _DRAIN_SHARE)
             finally:
                 with reactor.lock:
                     self._abort(list(self._calls))

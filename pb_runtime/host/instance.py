@@ -125,12 +125,13 @@ class Instance:
         self._boot_after(0)
 
     def execute(self, requests: list[Request]) -> None:
-        assert self.stub is not None
+        stub = self.stub
+        assert stub is not None
         try:
-            self.stub.session.execute(requests)
+            stub.session.execute(requests)
             self.free -= 1
         except BaseException:  # Ctrl-C: the batch may be half sent, and only an exit settles that
-            self.distrust(StubCrashed(f"{self.stub.name} was interrupted"), has_state=True)
+            self.distrust(StubCrashed(f"{stub.name} was interrupted"), has_state=True)
             raise
 
     def has_work(self) -> bool:
@@ -183,7 +184,9 @@ class Instance:
         """Say whether execute() has returned. With the books torn, finalize() just follows it."""
         seconds = min(deadline - time.monotonic(), _CANCEL_GRACE)
         reactor = self._reactor
-        return reactor.is_torn or reactor.wait_until(lambda: not stub.session.running, seconds)
+        return reactor.is_torn or reactor.conditions.wait_until(
+            lambda: not stub.session.running, seconds
+        )
 
     # The stub's owner.
 

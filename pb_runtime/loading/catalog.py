@@ -209,7 +209,7 @@ class Catalog(Router):
             return []
         with entry.turn, self.reactor.lock:
             old, steps, entry.steps, entry.error = entry.serve([]), entry.steps, [], None
-            self.reactor.review()  # a replaced model may have been waiting for its sequences
+            self.reactor.conditions.review()  # a replaced model may be waiting for its sequences
         retiring = in_background(partial(self._retire, entry, old, STOP_SECONDS))
         if not steps_too:
             return [retiring]
@@ -235,7 +235,7 @@ class Catalog(Router):
             # Once a name is unloaded, no request can reach its sequences any more.
             return all(m.is_idle() if entry.latest else not m.unanswered for m in models)
 
-        self.reactor.wait_until(lambda: self._closed or is_drained(), patience)
+        self.reactor.conditions.wait_until(lambda: self._closed or is_drained(), patience)
         if not self._closed:
             self._stop(models, time.monotonic() + STOP_SECONDS)
             with self.reactor.lock:

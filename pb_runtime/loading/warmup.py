@@ -112,7 +112,7 @@ def _run(model: Model, stub: Stub, reactor: Reactor, inputs: list[WireTensor], c
         with reactor.lock:
             stub.require_alive()
             batch = stub.session.execute(due)
-        reactor.wait_until(partial(_is_over, batch, errors, stub))
+        reactor.conditions.wait_until(partial(_is_over, batch, errors, stub))
         with reactor.lock:
             stub.require_alive()
             if errors:

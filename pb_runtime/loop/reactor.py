@@ -17,6 +17,8 @@ thread alone, where no Ctrl-C can land. Slow work belongs to the workers.
 
 from __future__ import annotations
 
+import io
+import os
 import select
 import sys
 import threading
@@ -24,16 +26,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from queue import SimpleQueue
 
-from pb_runtime.errors import InferenceError, restate
-from pb_runtime.log import log
+from pb_runtime.loop.conditions import Conditions
 from pb_runtime.loop.timers import STALL_SECONDS, Timers
-from pb_runtime.loop.wakeups import Wakeup, new_eventfd
-from pb_runtime.loop.workers import Workers
-from pb_runtime.wire.mailbox import Mailbox
-from pb_runtime.wire.spin import Events, Spinner
+from pb_runtime.loop.workers import Workers, run_safely
+from pb_runtime.wire.mailbox import Events, Mailbox, Spinner
 
 # How long a stalled event loop can keep the background thread from work that is not its own.
 _STANDBY_SECONDS = STALL_SECONDS / 2
@@ -44,7 +42,6 @@ _MOST_EVENTS = 32
 _READS_BEFORE_TIMERS = 8  # enough to empty a stub's socket, and no flood can hold a timer up
 _ONE = (1).to_bytes(8, sys.byteorder)
 
-T = TypeVar("T")
 
 NOTHING_EXPECTED: tuple[Mailbox | None, Events] = (None, [])
 
@@ -67,6 +64,22 @@ class Waiter:
 _NOBODY = Waiter()
 
 
+class Wakeup:
+    """A descriptor that is readable while `source` is, unless it is muted."""
+
+    def __init__(self, source: int) -> None:
+        self.epoll = select.epoll()
+        self.epoll.register(source, select.EPOLLIN)
+        self._source = source
+        self._muted: bool | None = False
+
+    def mute(self, muted: bool) -> None:
+        if muted != self._muted:
+            self._muted = None  # unknown, if an interrupt follows
+            self.epoll.modify(self._source, 0 if muted else select.EPOLLIN)
+            self._muted = muted
+
+
 class Reactor:
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -85,10 +98,10 @@ class Reactor:
         self._peek = partial(self._epoll.poll, 0, _MOST_EVENTS)
         self._handlers: dict[int, Callable[[], object]] = {}
         self._background_handlers: dict[int, Callable[[], object]] = {}
-        self._nudges = new_eventfd()
+        self._nudges = _new_eventfd()
         self._nudge = partial(self._nudges.write, _ONE)  # wakes the leader
         self._deferred: deque[Callable[[], object]] = deque()
-        self._conditions: dict[Callable[[], object], Callable[[], object]] = {}
+        self.conditions = Conditions(self.lock)
         self._spinner = Spinner()
         self._leader = 0
         self._interrupted_leader = 0  # it is in a signal handler, and will go back to its poll
@@ -97,12 +110,13 @@ class Reactor:
         self._waits = 0  # since the background thread last looked
         self._napping = False
         self._standby = self.new_wakeup()
-        self._alarm = new_eventfd()  # wakes the background thread, and no other
+        self._alarm = _new_eventfd()  # wakes the background thread, and no other
         self.watch_in_background(self._alarm.fileno(), self._run_deferred)
         self.watch(self.timers.fd, self._run_timers)
         self.watch(self._nudges.fileno(), self._take_nudge)
         self._thread = threading.Thread(target=self._stand_by, name="pb-reactor", daemon=True)
-        self._workers = Workers()
+        self._workers = Workers(self.lock, self.conditions.review)
+        self.offload = self._workers.offload
         try:
             self._thread.start()
         except RuntimeError:
@@ -132,37 +146,6 @@ class Reactor:
         self._deferred.append(action)
         with suppress(ValueError):  # closed
             self._alarm.write(_ONE)
-
-    def offload(self, slow: Callable[[], T], then: Callable[[T | InferenceError], object]) -> None:
-        """Run `slow` on a worker, and then `then` under the lock, with its result or its error."""
-        self._workers.run(partial(self._run_offloaded, [slow, then]))
-
-    def when(self, condition: Callable[[], object], action: Callable[[], object]) -> None:
-        """Run `action` once, after the first step under the lock that makes `condition` true."""
-        self._conditions[action] = condition
-
-    def wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """Block until `condition`, which is asked under the lock. False if it has not come true."""
-        gate: SimpleQueue[None] = SimpleQueue()
-        wake = partial(gate.put, None)
-        try:
-            with self.lock:
-                if condition() or self.closed:
-                    return bool(condition())
-                self.when(lambda: condition() or self.closed, wake)
-            with suppress(Empty):
-                gate.get(timeout=None if seconds is None else min(max(seconds, 0), 1e9))
-        finally:
-            with self.lock:
-                self._conditions.pop(wake, None)
-        with self.lock:
-            return bool(condition())
-
-    def review(self) -> None:
-        """Run the actions whose conditions have come true."""
-        for action, condition in list(self._conditions.items()):
-            if condition() and self._conditions.pop(action, None):
-                action()
 
     def give_way(self) -> None:
         """For a signal handler that closes the runtime: have others read in its thread's place."""
@@ -254,8 +237,8 @@ class Reactor:
                 self.closed = True
                 self._alarm.write(_ONE)
                 self._nudge()
-                self.review()
-        self._workers.close()
+                self.conditions.close()
+                self._workers.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
         with self.lock:
@@ -266,8 +249,8 @@ class Reactor:
         for fd, _ in events:
             if fd in self._handlers:
                 self._handlers[fd]()
-        if self._conditions:
-            self.review()
+        if self.conditions.pending:
+            self.conditions.review()
 
     def _take_nudge(self) -> None:
         if not self.closed:  # from then on, every poll returns at once
@@ -284,26 +267,6 @@ class Reactor:
         except BaseException:
             self.repair(None)
             raise
-
-    def _run_offloaded(self, parts: list[Any]) -> None:
-        """The list lets this drop each part in time, so that the blocks that it holds are free."""
-        try:
-            parts.append(parts.pop(0)())
-        except InferenceError as error:
-            parts.append(restate(error))
-        except Exception as error:
-            parts.append(InferenceError(f"{type(error).__name__}: {error}"))
-        with self.lock:
-            if not self.closed:
-                self._run_safely(partial(parts.pop(0), parts.pop()))
-                self._run_safely(self.review)
-
-    def _run_safely(self, job: Callable[[], object]) -> None:
-        """On our own threads, an exception has no caller to go to."""
-        try:
-            job()
-        except Exception as error:
-            log.exception("internal error in the runtime", error)
 
     def _resign(self, waiter: Waiter, me: int) -> None:
         waiter.wake = None
@@ -340,11 +303,11 @@ class Reactor:
     def _run_deferred(self) -> None:
         self._alarm.read(len(_ONE))
         while self._deferred:
-            self._run_safely(self._deferred.popleft())
+            run_safely(self._deferred.popleft())
 
     def _do_chores(self) -> None:
         for chore in list(self.chores):
-            self._run_safely(chore)
+            run_safely(chore)
 
     def _stand_by(self) -> None:
         chores_due = 0.0
@@ -354,11 +317,11 @@ class Reactor:
             with self.lock:
                 for fd, _ in events:
                     if fd in self._background_handlers:
-                        self._run_safely(self._background_handlers[fd])
+                        run_safely(self._background_handlers[fd])
                 if (now := self.timers.own_time()) >= chores_due:
                     chores_due = now + _CHORE_SECONDS
                     self._do_chores()
-                self._run_safely(self.review)
+                run_safely(self.conditions.review)
                 if events and (self._epoll.fileno(), select.EPOLLIN) not in events:
                     continue
                 if self._napping and not self._waits:
@@ -367,7 +330,7 @@ class Reactor:
                 self._waits = 0
                 if not (self._leader or self.closed) and (events := self._peek()):
                     self._standby.mute(self._napping)  # a loop that should have read has stalled
-                    self._run_safely(partial(self._handle, events))
+                    run_safely(partial(self._handle, events))
 
     def _close_descriptors(self) -> None:
         if not self._epoll.closed:
@@ -379,3 +342,7 @@ class Reactor:
             self.timers.close()
             self._nudges.close()
             self._alarm.close()
+
+
+def _new_eventfd() -> io.FileIO:
+    return io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+")

@@ -10,10 +10,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from pb_runtime.errors import InferenceError
+from pb_runtime.errors import InferenceError, restate
+from pb_runtime.log import log
 
 T = TypeVar("T")
 
@@ -27,18 +29,22 @@ class Offload(Protocol):
 
 
 class Workers:
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+    def __init__(self, lock: threading.RLock, after_step: Callable[[], object]) -> None:
+        self._lock = lock
+        self._after_step = after_step
+        self._closed = False
+        # A job is a list, so that each part can be dropped in time, with the blocks that it holds.
+        self._jobs: SimpleQueue[list[Any] | None] = SimpleQueue()
         self._threads: set[threading.Thread] = set()
         self._idle: set[threading.Thread] = set()
         self._add_thread()
 
-    def run(self, job: Callable[[], object]) -> None:
-        """`job` must not raise."""
-        self._jobs.put(job)
+    def offload(self, slow: Callable[[], T], then: Callable[[T | InferenceError], object]) -> None:
+        self._jobs.put([slow, then])
 
     def close(self) -> None:
         """Each worker ends once the jobs that are queued have been taken."""
+        self._closed = True
         self._jobs.put(None)
 
     def _add_thread(self) -> None:
@@ -58,11 +64,32 @@ class Workers:
             if not self._idle and len(self._threads) < _MOST_WORKERS:
                 with suppress(RuntimeError):  # with no thread to be had, jobs wait their turn
                     self._add_thread()
-            job()
+            self._run(job)
             if len(self._idle) >= _MOST_IDLE:
                 return self._threads.discard(me)
             self._idle.add(me)
         self._jobs.put(None)
+
+    def _run(self, job: list[Any]) -> None:
+        try:
+            job.append(job.pop(0)())
+        except InferenceError as error:
+            job.append(restate(error))
+        except Exception as error:
+            job.append(InferenceError(f"{type(error).__name__}: {error}"))
+        with self._lock:
+            if not self._closed:
+                run_safely(partial(job.pop(0), job.pop()))
+                run_safely(self._after_step)
+        job.clear()
+
+
+def run_safely(step: Callable[[], object]) -> None:
+    """On our own threads, an exception has no caller to go to."""
+    try:
+        step()
+    except Exception as error:
+        log.exception("internal error in the runtime", error)
 
 
 class Line:

@@ -48,7 +48,7 @@ def _agrees(instance: Instance, reactor: Reactor) -> bool:
             stub.readiness = stub.session.call("is_ready", {})
         question = stub.readiness
         timer = reactor.timers.judge_later(HOOK_SECONDS, lambda: None)
-    reactor.wait_until(lambda: question.done() or timer.callback is None)
+    reactor.conditions.wait_until(lambda: question.done() or timer.callback is None)
     with reactor.lock:
         timer.cancel()
     late = InferenceError(f"no answer within {HOOK_SECONDS:g} s")

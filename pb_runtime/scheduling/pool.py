@@ -54,7 +54,7 @@ class InstancePool:
         """Give it no new work, and call `on_drained` once it has none left."""
         self.active.remove(instance)
         self._draining.append(instance)
-        self._reactor.when(lambda: not self.is_busy(instance), on_drained)
+        self._reactor.conditions.when(lambda: not self.is_busy(instance), on_drained)
 
     def remove(self, instance: Instance) -> None:
         """It has been drained and stopped."""

@@ -21,9 +21,8 @@ from pb_runtime.wire.tables import (
     Resolve,
     TensorEntry,
     build_table,
-    describe,
+    memory_of,
     read_table,
-    read_tensor,
 )
 from pb_runtime.wire.tensor import WireTensor
 
@@ -80,6 +79,33 @@ class RequestHead:
 
 
 AnyRequest = TypeVar("AnyRequest", bound=RequestData)
+
+
+def describe(tensors: list[WireTensor], lend: Lend) -> tuple[Description, bytes]:
+    """What a table is built from, and the data of the tensors that travel inside the record."""
+    entries: list[tuple[Any, ...]] = []
+    inline = []
+    for tensor in tensors:
+        entry = (tensor.name, tensor.dtype, tensor.shape, tensor.nbytes)
+        if isinstance(tensor.data, bytes):
+            entries.append(entry)
+            inline.append(tensor.data)
+        else:
+            loan = (lend(tensor), tensor.data.handle, tensor.start, memory_of(tensor.data))
+            entries.append(entry + loan)
+    return tuple(entries), b"".join(inline)
+
+
+def read_tensor(record: bytes, entry: TensorEntry, resolve: Resolve) -> WireTensor:
+    span = entry.span
+    if not entry.handle:
+        return WireTensor(entry.name, entry.dtype, entry.shape, entry.nbytes, record[span])
+    block = resolve(entry.handle, span.stop)
+    if memory_of(block) != entry.memory:
+        raise WireError(f"block {entry.handle:#x} does not lie in memory {entry.memory}")
+    return WireTensor(
+        entry.name, entry.dtype, entry.shape, entry.nbytes, block, span.start, entry.shared
+    )
 
 
 def encode_request(request: RequestData, lend: Lend) -> bytes:

@@ -19,6 +19,8 @@ from __future__ import annotations
 import mmap
 import os
 import struct
+from collections.abc import Callable
+from time import perf_counter
 
 from pb_runtime.wire.doorbell import NUDGE, SEGMENT, UNORDERED
 
@@ -40,6 +42,11 @@ _PATIENCE = (None,) * 150
 # A NUDGE says that the receiver was off its core. It then gives way sooner, for some doorbells.
 _FEW_GLANCES = (None,) * 100
 _BRIEF_DOORBELLS = 16
+
+_SPIN_SECONDS = 250e-6
+_MOST_SKIPS = 255
+
+Events = list[tuple[int, int]]
 
 
 class Mailbox:
@@ -110,3 +117,36 @@ class Mailbox:
             self._brief_until = self._received + _BRIEF_DOORBELLS
             return self.take()
         return datagram
+
+
+class Spinner:
+    """Polls a socket and a mailbox briefly before sleeping, for as long as that pays.
+
+    Waking a sleeping process costs about as much as all the rest of a small request.
+    A spin that finds nothing (a slow model, a quiet client, no free core for the
+    peer) doubles the number of waits that go straight to sleep.
+    """
+
+    def __init__(self) -> None:
+        self.enabled = len(os.sched_getaffinity(0)) > 1
+        self._penalty = 0
+        self._skips = 0
+
+    def spin(self, poll: Callable[[], Events], mailbox: Mailbox | None) -> Events | None:
+        """Return the events of `poll`, or none if `mailbox` has a doorbell, or None to sleep."""
+        if self._skips or not self.enabled:
+            self._skips = max(self._skips - 1, 0)
+            return None
+        deadline = perf_counter() + _SPIN_SECONDS
+        while not (events := poll()):
+            if mailbox is not None and mailbox.usable and mailbox.watch():
+                break
+            os.sched_yield()  # to the peer, if it shares this core
+            if perf_counter() > deadline:
+                if mailbox is not None:
+                    mailbox.look_away()
+                self._skips = self._penalty
+                self._penalty = min(2 * self._penalty + 1, _MOST_SKIPS)
+                return None
+        self._penalty >>= 1
+        return events

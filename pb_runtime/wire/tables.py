@@ -57,21 +57,6 @@ def memory_of(block: Block) -> Memory:
     return (MEMORY_GPU, segment.pci_address) if type(segment) is Slab else ON_CPU
 
 
-def describe(tensors: list[WireTensor], lend: Lend) -> tuple[Description, bytes]:
-    """What a table is built from, and the data of the tensors that travel inside the record."""
-    entries: list[tuple[Any, ...]] = []
-    inline = []
-    for tensor in tensors:
-        entry = (tensor.name, tensor.dtype, tensor.shape, tensor.nbytes)
-        if isinstance(tensor.data, bytes):
-            entries.append(entry)
-            inline.append(tensor.data)
-        else:
-            loan = (lend(tensor), tensor.data.handle, tensor.start, memory_of(tensor.data))
-            entries.append(entry + loan)
-    return tuple(entries), b"".join(inline)
-
-
 @layout_cache
 def build_table(
     base: int, entries: Description, names: tuple[str, ...], model_name: str
@@ -135,15 +120,3 @@ def holds(nbytes: int, dtype: str, shape: tuple[int, ...]) -> bool:
         return False
     count = math.prod(shape)
     return nbytes >= 4 * count if dtype == "BYTES" else nbytes == count * dtypes.ITEM_SIZE[dtype]
-
-
-def read_tensor(record: bytes, entry: TensorEntry, resolve: Resolve) -> WireTensor:
-    span = entry.span
-    if not entry.handle:
-        return WireTensor(entry.name, entry.dtype, entry.shape, entry.nbytes, record[span])
-    block = resolve(entry.handle, span.stop)
-    if memory_of(block) != entry.memory:
-        raise WireError(f"block {entry.handle:#x} does not lie in memory {entry.memory}")
-    return WireTensor(
-        entry.name, entry.dtype, entry.shape, entry.nbytes, block, span.start, entry.shared
-    )

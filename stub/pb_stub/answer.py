@@ -17,7 +17,6 @@ from pb_runtime.arena.block import Block
 from pb_runtime.errors import CODES, InferenceError, restate
 from pb_runtime.wire import codec
 from pb_runtime.wire.dtypes import PLAIN
-from pb_runtime.wire.tables import describe
 from pb_runtime.wire.tensor import INLINE_LIMIT, MAX_RANK, WireTensor
 from pb_stub import outgoing
 from pb_stub.link import Link
@@ -94,7 +93,9 @@ class Answer(Generic[AnyRecipient]):
 
     def encode(self) -> bytes:
         for index, tensor in self._staged:
-            (self._described[index],), self._data[index] = describe([tensor], outgoing.never_shared)
+            (self._described[index],), self._data[index] = codec.describe(
+                [tensor], outgoing.never_shared
+            )
         return codec.pack_response(
             self.request.token, tuple(self._described), b"".join(self._data),
             self._last, self._is_empty, self.error, self._parameters,

@@ -32,8 +32,7 @@ from pb_runtime.arena.forks import keep_private
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK, Segment
 from pb_runtime.errors import ArenaFull, InferenceError, restate
 from pb_runtime.wire import buffers, doorbell
-from pb_runtime.wire.mailbox import OUTBOX_AT, Mailbox
-from pb_runtime.wire.spin import Spinner
+from pb_runtime.wire.mailbox import OUTBOX_AT, Mailbox, Spinner
 from pb_runtime.wire.structs import Doorbell
 from pb_runtime.wire.tables import ON_CPU, Memory
 from pb_stub import last_words

@@ -23,9 +23,7 @@ else:
     from triton_python_backend_utils._functions import (
         TRITON_STRING_TO_NUMPY,
         deserialize_bytes_tensor,
-        get_input_tensor_by_name,
         get_model_dir,
-        get_output_tensor_by_name,
         is_model_ready,
         load_model,
         numpy_to_triton_type,
@@ -40,6 +38,7 @@ else:
         InferenceRequest,
         InferenceTrace,
         PreferredMemory,
+        get_input_tensor_by_name,
     )
     from triton_python_backend_utils._request import MemoryType as _MemoryType
     from triton_python_backend_utils._response import (
@@ -47,6 +46,7 @@ else:
         InferenceResponse,
         InferenceResponseSender,
         ResponseIterator,
+        get_output_tensor_by_name,
     )
     from triton_python_backend_utils._tensor import Tensor, empty
 

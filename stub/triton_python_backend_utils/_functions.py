@@ -1,4 +1,4 @@
-"""The module's plain functions: look-ups, type conversions, and control of other models."""
+"""The module's plain functions: type conversions and control of other models."""
 
 from __future__ import annotations
 
@@ -11,9 +11,6 @@ from pb_runtime.arena.block import Array
 from pb_runtime.wire import dtypes, strings
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._convert import Text, any_text, text
-from triton_python_backend_utils._request import InferenceRequest
-from triton_python_backend_utils._response import InferenceResponse
-from triton_python_backend_utils._tensor import Tensor
 
 _TYPES = {
     code: dtypes.to_numpy(name).type
@@ -26,22 +23,6 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     f"TYPE_{dtypes.NAMES[code]}".replace("BYTES", "STRING"): scalar
     for code, scalar in _TYPES.items()
 } | {"TYPE_BOOL": bool}
-
-
-def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    """The request's input called `name`, or None."""
-    for tensor in inference_request.inputs():
-        if tensor._name == name:
-            return tensor
-    return None
-
-
-def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    """The response's output called `name`, or None."""
-    for tensor in inference_response.output_tensors():
-        if tensor._name == name:
-            return tensor
-    return None
 
 
 def triton_string_to_numpy(triton_type_string: str) -> Any:

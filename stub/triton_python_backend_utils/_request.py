@@ -195,6 +195,14 @@ class InferenceRequest:
         return self._way_back
 
 
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    """The request's input called `name`, or None."""
+    for tensor in inference_request.inputs():
+        if tensor._name == name:
+            return tensor
+    return None
+
+
 def _outcome(
     call: _host.PendingCall, decoupled: bool
 ) -> InferenceResponse | ResponseIterator | None:

@@ -69,6 +69,14 @@ class InferenceResponse:
         return self._parameters or "{}"
 
 
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    """The response's output called `name`, or None."""
+    for tensor in inference_response.output_tensors():
+        if tensor._name == name:
+            return tensor
+    return None
+
+
 class InferenceResponseSender:
     """Answers one request, from any thread, until it has sent the FINAL flag."""
 

@@ -19,7 +19,8 @@ from pb_runtime.arena.block import Array
 from pb_runtime.errors import ArenaFull
 from pb_runtime.wire import dtypes
 from pb_runtime.wire import tensor as wire
-from pb_runtime.wire.tables import Resolve, TensorEntry, read_tensor
+from pb_runtime.wire.codec import read_tensor
+from pb_runtime.wire.tables import Resolve, TensorEntry
 from triton_python_backend_utils import _dlpack, _host
 from triton_python_backend_utils._convert import Text, text
 from triton_python_backend_utils._errors import TritonModelException
