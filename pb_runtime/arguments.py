@@ -42,7 +42,6 @@ def make_request(
     engine: Engine, model: str, inputs: Mapping[str, Any], options: CallOptions
 ) -> tuple[Request, list[Block]]:
     """Also the blocks of those inputs that are from `runtime.empty`."""
-    engine.require_open()
     request, aliased = Request(model, []), []
     try:
         if options:

@@ -30,7 +30,7 @@ class Call(Waiter):
         self._open = open_calls
         self._responses: list[Response] = []
         self._timer: Timer | None = None
-        request.answer_to(self.deliver)
+        request.sink = self.deliver
 
     def limit(self, seconds: float) -> None:
         self._timer = self._reactor.timers.call_later(seconds, partial(self._expire, seconds))

@@ -11,7 +11,7 @@ import select
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from functools import cache, cached_property
@@ -69,6 +69,8 @@ class Engine:
             raise InferenceError(f"cannot start a runtime: {error}", Code.UNAVAILABLE) from None
         kind = NeighbourlyCatalog if options.loads_neighbours else Catalog
         self._catalog = kind(self._reactor, self.arena, roots, options)
+        # Blocks until a call has a response to take.
+        self.wait: Callable[[Call], None] = self._reactor.wait
         self._calls: set[Call] = set()
         self._refusal = ""  # why it takes no more requests
         self._trim_due = 0.0
@@ -93,7 +95,8 @@ class Engine:
         if request.is_decoupled:
             call.window = Window(request, self.arena.limit)
         with self._reactor.lock:
-            self.require_open()
+            if self._refusal:
+                raise InferenceError(self._refusal, Code.UNAVAILABLE)
             try:
                 self._calls.add(call)
                 self._catalog.submit(request)
@@ -101,15 +104,12 @@ class Engine:
                     call.limit(timeout)
             except InferenceError:
                 self._calls.discard(call)
+                self.require_open()  # a signal handler may have closed it since
                 raise
             except BaseException:
                 self._repair(request.model_name)
                 raise
         return call
-
-    def wait(self, call: Call) -> None:
-        """Block until `call` has a response to take."""
-        self._reactor.wait(call)
 
     def wait_async(self, call: Call) -> asyncio.Future[None]:
         """As `wait`, on the running event loop."""
@@ -269,7 +269,7 @@ class Engine:
 
     def _disown(self) -> None:
         self._refusal = _FORKED
-        self._reactor.lock = cast(Any, _ParentsLock())
+        self._reactor.lock = self.arena.lock = cast(Any, _ParentsLock())
         for entry in self._catalog.entries.values():
             for model in entry.models():
                 for instance in model.pool.all():
@@ -302,7 +302,7 @@ _FORKED = (
 
 
 class _ParentsLock:
-    """Takes the lock's place in a forked child, whose streams would reach the parent's stubs."""
+    """Takes each lock's place in a forked child, which must not reach the parent's stubs."""
 
     def __enter__(self) -> None:
         raise InferenceError(_FORKED, Code.UNAVAILABLE)

@@ -63,7 +63,7 @@ class Holder(Protocol):
 
 class Keeper(Protocol):
     def keep(self, request: Request, response: Response) -> None:
-        """Take the state out of `response`, and then call `request.send_back`."""
+        """Take the state out of `response`, and then pass it to the order, or else deliver it."""
 
 
 class Order(Protocol):
@@ -100,7 +100,7 @@ class Request(RequestData):
     keeper: Keeper | None = None
     order: Order | None = None
     gate: Gate | None = None
-    sink: Sink = discard
+    sink: Sink = discard  # set once, by whoever submits the request
 
     priority: int = 0
     batch_size: int = 1
@@ -149,26 +149,18 @@ class Request(RequestData):
 
     # The way back.
 
-    def answer_to(self, sink: Sink) -> None:
-        """Whoever submits the request calls this first."""
-        self.sink = sink
-
     def respond(self, response: Response) -> None:
         if self.state is DONE:
             return
         if response.last:
             self.state, self.holder = DONE, None
             self.inputs = []  # an input that comes back as an output now has no other holder
-        if self.keeper is None:
-            self.send_back(response)
-        else:
+        if self.keeper is not None:
             self.keeper.keep(self, response)
-
-    def send_back(self, response: Response) -> None:
-        if self.order is None:
-            self.deliver(response)
-        else:
+        elif self.order is not None:
             self.order.hold(self, response)
+        else:
+            self.deliver(response)
 
     def deliver(self, response: Response) -> None:
         if self.gate is not None:

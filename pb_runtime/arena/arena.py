@@ -228,5 +228,8 @@ class Arena:
             self._by_id[segment.id] = segment
             self.segments.append(segment)
             self._allocator.add_cold(segment.base, segment.size)
-        self._in_use.append(segment := self._by_id[handle >> OFFSET_BITS])
+        found = self._by_id.get(handle >> OFFSET_BITS)
+        if found is None:  # a signal handler has closed the arena since this began
+            raise InferenceError("the runtime is closed", Code.UNAVAILABLE)
+        self._in_use.append(segment := found)
         return segment, handle

@@ -20,7 +20,8 @@ from pb_runtime.arena.segment import OFFSET_BITS, Segment
 from pb_runtime.arena.slab import Slab, exported
 from pb_runtime.errors import ArenaFull, Code, InferenceError
 from pb_runtime.gpu import driver
-from pb_runtime.gpu.driver import NO_IPC, OUT_OF_MEMORY, Allocation, DeviceError
+from pb_runtime.gpu.driver import Allocation
+from pb_runtime.gpu.errors import NO_IPC, OUT_OF_MEMORY, DeviceError
 from pb_runtime.log import log
 
 _ALIGNMENT = 256  # what cudaMalloc gives, and what DLPack asks for

@@ -16,7 +16,8 @@ import numpy as np
 from pb_runtime.arena.block import Array, Block
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK, Segment
 from pb_runtime.gpu import driver
-from pb_runtime.gpu.driver import Allocation, DeviceError
+from pb_runtime.gpu.driver import Allocation
+from pb_runtime.gpu.errors import DeviceError
 
 # This process's own slabs, by their IPC handles.
 exported: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()

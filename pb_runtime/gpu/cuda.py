@@ -20,7 +20,7 @@ from functools import cached_property
 from typing import Any
 
 from pb_runtime.errors import Code
-from pb_runtime.gpu.driver import NO_IPC, DeviceError
+from pb_runtime.gpu.errors import NO_IPC, DeviceError
 
 _SCRIPT_SECONDS = 60
 _UNREGISTERED = 0  # a cudaMemoryType

@@ -11,34 +11,12 @@ import os
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
-from pb_runtime.errors import InferenceError
+from pb_runtime.gpu.errors import DeviceError
 
 # The tests name a file here whose `Driver` stands in for CUDA, in the host and in its stubs.
 STAND_IN = "_PB_DEVICE_DRIVER"
 
-OUT_OF_MEMORY = 2
-# What a sound allocation's export or opening gives where CUDA has no IPC. Under WSL it is 400.
-NO_IPC = {
-    1: "cudaErrorInvalidValue",
-    201: "cudaErrorDeviceUninitialized",
-    205: "cudaErrorMapBufferObjectFailed",
-    304: "cudaErrorOperatingSystem",
-    400: "cudaErrorInvalidResourceHandle",
-    801: "cudaErrorNotSupported",
-}
 IPC_HANDLE_SIZE = 64
-
-
-class DeviceError(InferenceError):
-    """A CUDA call failed. `status` is its cudaError_t, if it got that far."""
-
-    status = 0
-
-    @classmethod
-    def of(cls, status: int, message: str) -> DeviceError:
-        error = cls(message)
-        error.status = status
-        return error
 
 
 class Driver(Protocol):

@@ -67,7 +67,7 @@ class BlsCalls:
         if request.is_blocking:
             self.blocking.add(request)
         request.caller = self._caller.model_name
-        request.answer_to(partial(self._receive, token, call))
+        request.sink = partial(self._receive, token, call)
         if parent is not None:
             parent.calls.add(request)
             if parent.is_abandoned():
@@ -133,14 +133,13 @@ class BlsCalls:
         if failure is not None:
             response.outputs, response.error = [], failure
         message = codec.encode_response(response, self._messenger.lend)
-        late = None if response.last else partial(self._sent_late, token, call)
-        self._messenger.send(doorbell.RESPONSES, token, message, late)
+        self._messenger.send(doorbell.RESPONSES, token, message, self._sent_late)
         if response.last:
             self._close(token, call)
 
-    def _sent_late(self, token: int, call: _OpenCall, room: Block | InferenceError) -> None:
+    def _sent_late(self, token: int, room: Block | InferenceError) -> None:
         """A response that finds no room ends its call."""
-        if isinstance(room, InferenceError) and self._open.get(token) is call:
+        if isinstance(room, InferenceError) and (call := self._open.get(token)) is not None:
             self._close(token, call)
             call.request.cancel()
 

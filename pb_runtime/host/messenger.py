@@ -33,8 +33,8 @@ class Send(Protocol):
     def __call__(self, datagram: bytes, fd: int = -1) -> None: ...
 
 
-# Hears how a message that could not go at once has ended: in its block, or with no room for it.
-Late = Callable[[Block | InferenceError], None]
+# Gets the token of a message that could not go at once, and its block or why it found no room.
+Late = Callable[[int, Block | InferenceError], None]
 
 
 class _Waiting(NamedTuple):
@@ -152,7 +152,7 @@ class Messenger:
                     kind, token=token
                 )  # the stub is waiting, so it hears that there is no room
             if late is not None:
-                late(room)
+                late(token, room)
             self._waiting.popleft()  # only now, so that what `late` sends waits its turn
             if self._waiting:
                 room = self._room_at_hand(self._waiting[0].kind, len(self._waiting[0].message))

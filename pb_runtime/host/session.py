@@ -82,8 +82,8 @@ class Session:
             records.append(record := codec.encode_request(request, self.messenger.lend))
             size += len(record)
         now = monotonic_ns()
-        late = partial(self._sent_late, leader := requests[0].token)
-        block = self.messenger.send(doorbell.EXECUTE, 0, b"".join(records), late)
+        leader = requests[0].token
+        block = self.messenger.send(doorbell.EXECUTE, leader, b"".join(records), self._sent_late)
 
         # The rest is done while the stub works. Its answer has to wait for the lock.
         batch = self.running[leader] = Batch(self, requests, block)
@@ -101,12 +101,8 @@ class Session:
         """The future's result is the stub's answer or an InferenceError."""
         token = self._last_token = self._last_token + 1
         future = self._calls[token] = Future()
-
-        def late(room: Block | InferenceError) -> None:
-            if isinstance(room, InferenceError):
-                self._calls.pop(token).set_result(room)
-
-        self.messenger.send(doorbell.CALL, token, doorbell.pack_call(method, arguments), late)
+        message = doorbell.pack_call(method, arguments)
+        self.messenger.send(doorbell.CALL, token, message, self._called_late)
         return future
 
     def cancel_all(self) -> None:
@@ -135,6 +131,10 @@ class Session:
                 del self.open[request.token]
             request.fail(restate(room))
         self._finish(leader, 0)
+
+    def _called_late(self, token: int, room: Block | InferenceError) -> None:
+        if isinstance(room, InferenceError):
+            self._calls.pop(token).set_result(room)
 
     def _reply(self, token: int, result: Any) -> None:
         if token:

@@ -186,6 +186,8 @@ class Reactor:
         except BaseException:  # not `finally`: the interrupt may have landed in `_resign`
             with self.lock:
                 self._resign(waiter, me)
+                if self.is_torn:  # we may have gone on with descriptors that are closed by now
+                    self.repair(None)
             raise
 
     def spin_for(self, waiter: Waiter) -> None:

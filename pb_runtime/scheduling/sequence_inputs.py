@@ -132,4 +132,7 @@ class StateKeeper:
             self._sequence.state.update((tensor.name, tensor) for tensor in taken)
         else:
             response.outputs, response.error = [], failure
-        request.send_back(response)
+        if request.order is not None:
+            request.order.hold(request, response)
+        else:
+            request.deliver(response)

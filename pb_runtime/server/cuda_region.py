@@ -13,7 +13,8 @@ from typing import Any
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import InferenceError
 from pb_runtime.gpu import driver
-from pb_runtime.gpu.driver import IPC_HANDLE_SIZE, DeviceError, Driver
+from pb_runtime.gpu.driver import IPC_HANDLE_SIZE, Driver
+from pb_runtime.gpu.errors import DeviceError
 from pb_runtime.server.plan import Input
 from pb_runtime.server.refusals import invalid
 from pb_runtime.tensors import from_device

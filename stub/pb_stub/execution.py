@@ -15,6 +15,7 @@ from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.wire import codec, doorbell
 from pb_runtime.wire.structs import (
     RECEIVED_AT,
+    RELEASE_ALL,
     RELEASE_FLAGS_AT,
     RELEASE_RESCHEDULE,
 )
@@ -67,9 +68,11 @@ class Execution:
     def accept(self, returned: Any) -> None:
         """Take what execute() returned. Raises InferenceError if it is the wrong thing."""
         self._check_return(returned)
-        for request, response in zip(self.open_requests, returned or (), strict=False):
-            _check_response(request, response)
-            if response is not None:
+        for index, response in enumerate(returned or ()):
+            request = self.open_requests[index]
+            if (
+                type(response) is InferenceResponse and request.release_flags == RELEASE_ALL
+            ) or _is_due(request, response):
                 self._answers.append(Answer(request, response, True))
 
     def _check_return(self, returned: Any) -> None:
@@ -103,9 +106,10 @@ class Execution:
     def finish(self) -> None:
         elapsed = perf_counter_ns() - self._started
         link, token = self._link, self.open_requests[0].token
-        for request in self.open_requests:
-            if request.release_flags == RELEASE_RESCHEDULE:
-                self._reschedule(request)
+        if len(self._answers) < len(self.open_requests):
+            for request in self.open_requests:
+                if request.release_flags == RELEASE_RESCHEDULE:
+                    self._reschedule(request)
         self._place()
         with link.lock:
             records = self._claim()
@@ -135,16 +139,18 @@ class Execution:
     def _place(self) -> None:
         for answer in self._answers:
             answer.place()
-            answer.request.return_borrowed()
+            if answer.request.borrowed:
+                answer.request.return_borrowed()
 
     def _claim(self) -> list[bytes]:
         """Encode the answers, and drop those whose requests a sender has finished meanwhile."""
-        records, answers, self._answers = [], self._answers, []
-        for answer in answers:
-            if not answer.request.finished:
+        records = []
+        for answer in self._answers.copy():
+            if answer.request.finished:
+                self._answers.remove(answer)
+            else:
                 answer.request.finished = True
                 records.append(answer.encode())
-                self._answers.append(answer)
         return records
 
     def _post_singly(self, refusal: InferenceError) -> None:
@@ -162,9 +168,10 @@ def _needs_no_response(request: OpenRequest) -> bool:
     return request.has_sender or request.release_flags == RELEASE_RESCHEDULE
 
 
-def _check_response(request: OpenRequest, response: Any) -> None:
+def _is_due(request: OpenRequest, response: Any) -> bool:
+    """Whether an unusual entry of the returned list is to be sent. Raises if it is wrong."""
     if response is None and _needs_no_response(request):
-        return
+        return False
     if request.release_flags == RELEASE_RESCHEDULE:
         raise InferenceError(
             "Expected a None object in the execute function return list for reschduled request,"
@@ -175,3 +182,4 @@ def _check_response(request: OpenRequest, response: Any) -> None:
             "Expected an 'InferenceResponse' object in the execute function return list,"
             f" found type '{type(response)}'."
         )
+    return True

@@ -103,7 +103,8 @@ class Link:
         self.handlers[doorbell.RECALL] = self._slabs.recall
         self._position = OUTBOX_AT
         self._messages_written = self._messages_read = 0
-        self._outbox = self._map(Doorbell.unpack(self._recv())[3])
+        self._map(outbox_id := Doorbell.unpack(self._recv())[3])
+        self._outbox = self.segments[outbox_id]
         self._capacity = self._outbox.size - OUTBOX_AT
         self._mailbox = Mailbox(self._outbox.memory, is_host=False)
 
@@ -226,15 +227,17 @@ class Link:
         """Block until `ready()`, or for `seconds`. Only a message on `topic` may make it true."""
         deadline = monotonic() + seconds
         try:
-            while not ready() and (seconds := deadline - monotonic()) > 0:
+            while not ready() and seconds > 0:
                 if self._reading.acquire(False):
                     try:
-                        while not ready() and (seconds := deadline - monotonic()) > 0:
+                        while not ready() and seconds > 0:
                             self._receive(seconds)
+                            seconds = deadline - monotonic()
                         return
                     finally:
                         self._reading.release()
                 self._sleep(ready, topic, seconds)
+                seconds = deadline - monotonic()
         finally:
             if self._sleepers and not self._reading.locked():
                 with self._registering:  # wake one, which takes over the reading
@@ -334,11 +337,16 @@ class Link:
             self._on_end()
         return datagram
 
-    def _map(self, segment_id: int) -> Segment:
-        _, (fd,), _, _ = socket.recv_fds(self._socket, 1, 1)
-        os.set_inheritable(fd, False)
-        segment = self.segments[segment_id] = Segment(segment_id, fd)
-        return segment
+    def _map(self, segment_id: int) -> None:
+        datagram, fds, _, _ = socket.recv_fds(self._socket, doorbell.MAX_DATAGRAM, 1)
+        if not datagram:
+            self._on_end()
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            self.segments[segment_id] = Segment(segment_id, fd)
+        # A signal handler that closes the runtime can get in ahead of the descriptor.
+        if not fds and (datagram := self._mailbox.open(datagram)):
+            self._file(datagram)
 
     def _file_reply(self, message: bytes | None, token: int, handle: int) -> None:
         self._replies[token] = doorbell.unpack_reply(message) if message else no_room()

@@ -21,7 +21,7 @@ from typing import Any
 
 from pb_runtime.arena.block import Array, Block
 from pb_runtime.gpu import driver
-from pb_runtime.gpu.driver import DeviceError
+from pb_runtime.gpu.errors import DeviceError
 from pb_runtime.wire import device
 from pb_runtime.wire import tensor as wire
 from pb_runtime.wire.device_array import Span, transfer

@@ -13,7 +13,7 @@ from pb_runtime.arena.segment import OFFSET_BITS, Segment
 from pb_runtime.arena.slab import Slab, exported
 from pb_runtime.errors import InferenceError
 from pb_runtime.gpu import driver
-from pb_runtime.gpu.driver import DeviceError
+from pb_runtime.gpu.errors import DeviceError
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import Doorbell, SlabShm
 

@@ -1,17 +1,22 @@
-"""`make chaos`: kill stubs at random under mixed load, and check every answer."""
+"""`make chaos`: kill stubs at random under mixed load, and check every answer.
+
+Meanwhile a signal handler raises into the main thread's calls, and a log handler stalls or raises.
+"""
 
 import argparse
 import gc
 import logging
 import os
 import random
+import re
 import signal
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 
 from core.cases import LARGE, MIB, SMALL, descriptors, used
 from faults import traffic
@@ -20,6 +25,11 @@ from support import wait_until
 
 HANG_SECONDS = 90
 CLIENTS = 4
+_FINALIZERS = ("__del__", "close_soon")
+
+
+class Alarm(TimeoutError):
+    pass
 
 
 def chaos(root, kills, seed):
@@ -30,13 +40,15 @@ def chaos(root, kills, seed):
         gc.collect()
         before = _holdings(runtime)
         over = threading.Event()
-        with ThreadPoolExecutor(CLIENTS) as pool:
+        with ThreadPoolExecutor(CLIENTS + 1) as pool, _bad_log_handler(seed):
             clients = [pool.submit(_call, runtime, over, seed + n) for n in range(CLIENTS)]
             try:
-                _kill(runtime, kills, random.Random(seed), clients)
+                killer = pool.submit(_kill, runtime, kills, random.Random(seed), clients, over)
+                interrupted = _call_under_signals(runtime, killer, random.Random(seed))
+                killer.result()
             finally:
                 over.set()
-        outcomes = sum((client.result() for client in clients), Counter())
+        outcomes = sum((client.result() for client in clients), interrupted)
         wait_until(lambda: traffic.all_ready(runtime), HANG_SECONDS)
         for kind in traffic.KINDS:
             kind(runtime, traffic.payload(0), timeout=HANG_SECONDS)
@@ -60,21 +72,77 @@ def _call(runtime, over, seed):
     chance, outcomes = random.Random(seed), Counter()
     while not over.wait(chance.random() * 0.004):
         x = traffic.payload(chance.randrange(1 << 24), chance.choice([SMALL, SMALL, LARGE]))
-        try:
-            chance.choice(traffic.KINDS)(runtime, x, timeout=HANG_SECONDS)
-            outcomes["right answers"] += 1
-        except InferenceError as error:
-            if "SIGKILL" not in error.message:
-                raise
-            outcomes["errors that name the kill"] += 1
+        outcomes[_try(chance.choice(traffic.KINDS), runtime, x)] += 1
     return outcomes
 
 
-def _kill(runtime, kills, chance, clients):
+def _try(kind, runtime, x):
+    try:
+        kind(runtime, x, timeout=HANG_SECONDS)
+    except InferenceError as error:
+        if "SIGKILL" in error.message:
+            return "errors that name the kill"
+        # A sequence that the repair has ended is unknown to the new scheduler.
+        if "interrupt" in error.message or (kind is traffic.sequence and "START" in error.message):
+            return "errors that follow a signal"
+        raise
+    return "right answers"
+
+
+def _call_under_signals(runtime, killer, chance):
+    """Only the main thread gets signals. About one of its calls in ten is cut short."""
+    outcomes = Counter()
+
+    def handler(number, frame):
+        # What is raised in a finalizer is lost, and Python's own locks do not survive a raise.
+        frames = [each for each, _ in traceback.walk_stack(frame)]
+        is_ours = frame.f_globals["__name__"].startswith("pb_runtime")
+        if is_ours and all(each.f_code.co_name not in _FINALIZERS for each in frames):
+            raise Alarm
+
+    kinds = [kind for kind in traffic.KINDS if kind not in (traffic.awaited, traffic.sequence)]
+    usual = signal.signal(signal.SIGVTALRM, handler)
+    try:
+        while not wait([killer], chance.random() * 0.004).done:
+            x, main = traffic.payload(chance.randrange(1 << 24) * 8 + 1), threading.get_ident()
+            alarm = threading.Timer(
+                chance.random() * 0.001, signal.pthread_kill, [main, signal.SIGVTALRM]
+            )
+            if chance.random() < 0.1:
+                alarm.start()
+            try:
+                outcomes[_try(chance.choice(kinds), runtime, x)] += 1
+            except Alarm:
+                outcomes["calls that a signal handler cut short"] += 1
+            if alarm.ident is not None:
+                alarm.join()
+    finally:
+        signal.signal(signal.SIGVTALRM, usual)
+    return outcomes
+
+
+@contextmanager
+def _bad_log_handler(seed):
+    chance, handler = random.Random(seed), logging.Handler()
+    handler.emit = lambda record: (
+        time.sleep(chance.choice([0, 0, 0, 0.3])) or 1 / chance.randrange(5)
+    )
+    logger, reports = logging.getLogger("pb_runtime"), logging.raiseExceptions
+    logger.addHandler(handler)
+    logging.raiseExceptions = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logging.raiseExceptions = reports
+
+
+def _kill(runtime, kills, chance, clients, over):
     """Mostly stubs that are serving, and now and then one that is still booting."""
     killed = set()
     while len(killed) < kills and not any(client.done() for client in clients):
-        time.sleep(chance.random() * 0.05)
+        if over.wait(chance.random() * 0.05):
+            return
         models = [model for model in runtime.status()["models"].values() if model["pids"]]
         ready = [model for model in models if model["state"] == "READY"]
         if len(ready) < len(traffic.MODELS) - 1:
@@ -90,7 +158,8 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     arguments = parser.parse_args()
-    logging.getLogger("pb_runtime").addFilter(lambda record: "SIGKILL" not in record.getMessage())
+    logging.getLogger("pb_runtime").addHandler(shown := logging.StreamHandler())
+    shown.addFilter(lambda record: not re.search("SIGKILL|interrupt", record.getMessage()))
     print(f"{arguments.kills} kills, seed {arguments.seed}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for outcome, count in chaos(folder, arguments.kills, arguments.seed).items():

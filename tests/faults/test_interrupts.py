@@ -1,4 +1,6 @@
-"""Ctrl-C at each line of a call in turn. The runtime stays usable, and its books stay right.
+"""Ctrl-C, or a signal handler's ordinary exception, at each line of a call in turn.
+
+The exception reaches the caller, the runtime stays usable, and its books stay right.
 
 Most of these interrupts replace a stub, so the stubs here are threads, which start at once.
 """
@@ -34,9 +36,10 @@ class ThreadRuntime(Runtime):
 
 
 class Interrupter:
-    """Raises KeyboardInterrupt at the first line that has not had one yet."""
+    """Runs a signal handler at the first line that has not had one yet."""
 
-    def __init__(self):
+    def __init__(self, handler=None, raises=KeyboardInterrupt):
+        self._handler, self._raises = handler, raises
         self.tried = set()
 
     def run(self, call):
@@ -47,8 +50,10 @@ class Interrupter:
         sys.settrace(tracer)
         try:
             call()
-        except KeyboardInterrupt:
+        except self._raises:
             assert self.line is not None
+        else:
+            assert self.line is None or self._handler, f"it was swallowed at {self.line}"
         finally:
             sys.settrace(None)
             gc.enable()
@@ -66,17 +71,21 @@ class Interrupter:
 
     def _step(self, frame, event, argument):
         line = (frame.f_code.co_filename, frame.f_lineno)
-        if event == "line" and line not in self.tried:
+        if event == "line" and self.line is None and line not in self.tried:
             self.tried.add(line)
             if not linecache.getline(*line).lstrip().startswith(_ATOMIC):
                 self.line = line
-                raise KeyboardInterrupt
+                if self._handler is None:
+                    raise self._raises
+                sys.settrace(None)
+                self._handler()
+                return None
         return self._step
 
 
-@pytest.fixture(scope="module")
-def interrupter():
-    return Interrupter()
+@pytest.fixture(scope="module", params=[KeyboardInterrupt, TimeoutError])
+def interrupter(request):
+    return Interrupter(raises=request.param)
 
 
 @pytest.fixture(scope="module")
@@ -136,15 +145,16 @@ def test_an_interrupt_at_any_line_leaves_the_runtime_whole(runtime, interrupter,
     assert count
 
 
-def test_an_interrupt_at_any_line_gives_another_threads_request_an_outcome(runtime):
-    interrupter, over = Interrupter(), threading.Event()
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, ValueError])
+def test_an_interrupt_at_any_line_gives_another_threads_request_an_outcome(runtime, kind):
+    interrupter, over = Interrupter(raises=kind), threading.Event()
 
     def call_meanwhile():
         while not over.wait(0.0002):
             try:
                 traffic.plain(runtime, traffic.payload(1), timeout=10)
             except InferenceError as error:
-                assert "interrupt" in error.message
+                assert "interrupt" in error.message and "corrupt" not in error.message
 
     def call():
         for _ in range(5):
