@@ -1,4 +1,4 @@
-"""The README's first example runs, and the architecture page shows the structs as they are."""
+"""The README's first example runs, and the structs' page shows them as they are."""
 
 import re
 import subprocess
@@ -24,7 +24,7 @@ def test_the_readmes_first_example_runs(tmp_path):
 @pytest.mark.parametrize("name", sorted(set(LAYOUTS) - {"StringShm"}))
 def test_each_struct_is_drawn_as_it_is_declared(name):
     layout = getattr(structs, name)
-    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    page = (ROOT / "docs/structs.md").read_text("utf-8")
     drawing = re.search(rf"### {name} \({layout.size} bytes\)\n\n```\n(.*?)```", page, re.S)[1]
     drawn = {field: int(offset) for offset, field in re.findall(r"(\d+) [ui]\d+ +(\w+)", drawing)}
     assert drawn == {field: layout.offset_of(field) for field in layout.fields if field != "_"}
