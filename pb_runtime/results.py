@@ -67,8 +67,9 @@ def to_result(response: Response, request_id: str, aliased: Collection[Block]) -
         if isinstance(tensor.data, bytes):
             arrays[tensor.name] = tensor.to_array()
             continue
-        copy = tensor.data not in aliased and not tensor.is_sole_holder()
-        if not copy and tensor.data not in aliased:
+        is_own = tensor.data in aliased
+        copy = not (is_own or tensor.is_sole_holder())
+        if not (is_own or copy):
             tensor.data.may_alias = False  # whoever made it with `empty` has let go of it
         if tensor.slab() is None:
             arrays[tensor.name] = tensor.to_array(copy)

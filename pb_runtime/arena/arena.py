@@ -24,6 +24,7 @@ from typing import TypeVar
 from pb_runtime.arena.allocator import PAGE, Allocator, Run, whole_pages
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.devices import DevicePool
+from pb_runtime.arena.forks import watch_forks
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK, Segment
 from pb_runtime.errors import ArenaFull, Code, InferenceError
 
@@ -42,6 +43,7 @@ class Arena:
     """Safe from any thread."""
 
     def __init__(self, limit: int) -> None:
+        watch_forks()
         self.limit = limit
         self.segments: list[Segment] = []
         self.returns: deque[int] = deque()

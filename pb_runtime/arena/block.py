@@ -1,7 +1,7 @@
 """Blocks, and the arrays that view them.
 
 To hold a block is to reference its `Block`. When the last reference goes, the
-finalizer appends the handle to a deque and does nothing else, so it is safe on
+finalizer appends the handle to a deque and takes no lock, so it is safe on
 any thread and under any lock. In the host that deque feeds the allocator; in a
 stub it feeds the releases that ride on the next doorbell.
 """
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pb_runtime.arena.forks import keep_private
+from pb_runtime.arena.forks import viewable
 from pb_runtime.arena.segment import OFFSET_MASK, Segment
 
 Array = NDArray[Any]
@@ -23,7 +23,7 @@ Array = NDArray[Any]
 class Block:
     """`size` bytes of a segment, from `offset` on."""
 
-    __slots__ = ("__weakref__", "handle", "may_alias", "offset", "returns", "segment", "size")
+    __slots__ = ("handle", "may_alias", "offset", "returns", "segment", "size")
 
     def __init__(self, segment: Segment, handle: int, size: int, returns: deque[int]) -> None:
         self.handle = handle
@@ -36,6 +36,7 @@ class Block:
 
     def __del__(self) -> None:
         try:
+            viewable.pop(id(self), None)
             self.returns.append(self.handle)
         except AttributeError:  # Ctrl-C cut __init__ short
             return
@@ -44,7 +45,7 @@ class Block:
         self, dtype: np.dtype[Any], shape: tuple[int, ...], start: int = 0, writable: bool = True
     ) -> Array:
         """An array over this block, which holds the block for as long as any view of it lives."""
-        keep_private(self)
+        viewable.setdefault(id(self), (self.segment, self.offset, self.size))
         lease = Lease(shape, dtype, self.segment.memory, self.offset + start)
         lease.block, lease.start = self, start
         if not writable:

@@ -12,10 +12,7 @@ import ctypes
 import mmap
 import os
 import threading
-import weakref
-from collections.abc import Iterable
 from functools import cache
-from typing import Protocol
 
 from pb_runtime import linux
 from pb_runtime.arena.segment import Segment
@@ -24,18 +21,19 @@ from pb_runtime.arena.segment import Segment
 # segment's blocks are replaced too, so that each segment needs one mapping.
 _MANY_BLOCKS = 1000
 
+Extent = tuple[Segment, int, int]  # with an offset and a size
 
-class Viewable(Protocol):
-    """A block of the CPU's memory."""
-
-    segment: Segment
-    offset: int
-    size: int
+# By the id of each block that an array may view. A block takes itself out when it goes.
+viewable: dict[int, Extent] = {}
 
 
-def keep_private(block: Viewable) -> None:
-    """Give each child that is forked while `block` lives a copy of its own."""
-    _forks().blocks[id(block)] = block
+@cache
+def watch_forks() -> None:
+    """Call this before any block is viewed."""
+    forks = _Forks()
+    os.register_at_fork(
+        before=forks.before, after_in_parent=forks.in_parent, after_in_child=forks.in_child
+    )
 
 
 class _Copy:
@@ -43,15 +41,15 @@ class _Copy:
 
     _address = 0
 
-    def __init__(self, blocks: list[Viewable]) -> None:
-        self.blocks = blocks  # so that none of them is reused before the fork
-        base = blocks[0].segment.start_address
-        start = blocks[0].offset // mmap.PAGESIZE * mmap.PAGESIZE
+    def __init__(self, extents: list[Extent]) -> None:
+        self.extents = extents
+        segment, first, _ = extents[0]
+        base, start = segment.start_address, first // mmap.PAGESIZE * mmap.PAGESIZE
         self._original = base + start
-        self._size = max(map(_end_of_pages, blocks)) - start
+        self._size = max(map(_end_of_pages, extents)) - start
         self._address = linux.map_private(self._size)
-        for block in blocks:
-            ctypes.memmove(self._address + block.offset - start, base + block.offset, block.size)
+        for _, offset, size in extents:
+            ctypes.memmove(self._address + offset - start, base + offset, size)
 
     def replace_original(self) -> None:
         linux.move_mapping(self._address, self._size, self._original)
@@ -64,74 +62,56 @@ class _Copy:
 
 class _Forks:
     def __init__(self) -> None:
-        self.blocks = weakref.WeakValueDictionary[int, Viewable]()
         self._copies: dict[int, list[_Copy]] = {}  # by thread, since several may fork at once
 
     def before(self) -> None:
-        self._copies[threading.get_ident()] = _copy(self._living())
+        self._copies[threading.get_ident()] = _copy(_in_use())
 
     def in_parent(self) -> None:
         self._copies.pop(threading.get_ident(), None)
 
     def in_child(self) -> None:
         copies = self._copies.get(threading.get_ident(), [])
-        copied = {id(block) for copy in copies for block in copy.blocks}
+        copied = {id(extent) for copy in copies for extent in copy.extents}
+        # Another thread may have made an array between `before` and the fork itself.
+        late = [(each, _bytes_of(each).tobytes()) for each in _in_use() if id(each) not in copied]
         try:
-            # Another thread may have made an array between `before` and the fork itself.
-            late = [(b, _values(b)) for b in self._living() if id(b) not in copied]
             for copy in copies:
                 copy.replace_original()
-            _add_late(late, self._living())
+            # A late block may share a page with one that has been replaced, so all go again.
+            for copy in _copy(_in_use()) if late else ():
+                copy.replace_original()
         except OSError as error:
             os.write(2, f"a forked child cannot copy its parent's arrays: {error}\n".encode())
             os._exit(1)
+        for extent, values in late:
+            _bytes_of(extent)[:] = values
         self._copies.clear()
-        self.blocks.clear()
-
-    def _living(self) -> list[Viewable]:
-        blocks = (reference() for reference in self.blocks.valuerefs())
-        return [block for block in blocks if block is not None and block.size]
+        viewable.clear()
 
 
-def _values(block: Viewable) -> bytes:
-    return block.segment.memory[block.offset : block.offset + block.size]
+def _in_use() -> list[Extent]:
+    return [extent for extent in viewable.copy().values() if extent[2]]
 
 
-def _add_late(late: list[tuple[Viewable, bytes]], everything: list[Viewable]) -> None:
-    """A late block may share a page with one that has been replaced, so all are copied again."""
-    if late:
-        for copy in _copy(everything):
-            copy.replace_original()
-        for block, values in late:
-            block.segment.memory[block.offset : block.offset + block.size] = values
+def _bytes_of(extent: Extent) -> memoryview:
+    segment, offset, size = extent
+    return memoryview(segment.memory)[offset : offset + size]
 
 
-def _copy(blocks: list[Viewable]) -> list[_Copy]:
-    return [_Copy(group) for group in _neighbours(blocks)]
-
-
-def _neighbours(blocks: list[Viewable]) -> Iterable[list[Viewable]]:
-    """The blocks in groups, such that no two groups share a page."""
-    groups: list[list[Viewable]] = []
+def _copy(extents: list[Extent]) -> list[_Copy]:
+    """One copy for each group of blocks, such that no two groups share a page."""
+    groups: list[list[Extent]] = []
     segment, end = None, 0
-    for block in sorted(blocks, key=lambda block: (id(block.segment), block.offset)):
-        if block.segment is not segment or (block.offset >= end and len(blocks) < _MANY_BLOCKS):
+    for extent in sorted(extents, key=lambda extent: (id(extent[0]), extent[1])):
+        if extent[0] is not segment or (extent[1] >= end and len(extents) < _MANY_BLOCKS):
             groups.append([])
-            segment, end = block.segment, 0
-        groups[-1].append(block)
-        end = max(end, _end_of_pages(block))
-    return groups
+            segment, end = extent[0], 0
+        groups[-1].append(extent)
+        end = max(end, _end_of_pages(extent))
+    return list(map(_Copy, groups))
 
 
-def _end_of_pages(block: Viewable) -> int:
-    end = block.offset + block.size
+def _end_of_pages(extent: Extent) -> int:
+    end = extent[1] + extent[2]
     return end + -end % mmap.PAGESIZE
-
-
-@cache
-def _forks() -> _Forks:
-    forks = _Forks()
-    os.register_at_fork(
-        before=forks.before, after_in_parent=forks.in_parent, after_in_child=forks.in_child
-    )
-    return forks

@@ -93,16 +93,15 @@ class Answer(Generic[AnyRecipient]):
 
     def encode(self) -> bytes:
         for index, tensor in self._staged:
-            (self._described[index],), self._data[index] = codec.describe(
-                [tensor], outgoing.never_shared
-            )
+            entries, self._data[index] = codec.describe([tensor], outgoing.never_shared)
+            self._described[index] = entries[0]
         return codec.pack_response(
             self.request.token, tuple(self._described), b"".join(self._data),
             self._last, self._is_empty, self.error, self._parameters,
         )  # fmt: skip
 
     def _stage(self, tensor: Tensor) -> None:
-        (staged,) = outgoing.stage(self.request.link, [tensor], self._unplaced)
+        staged = outgoing.stage_other(self.request.link, tensor, self._unplaced)
         # A caller may change its array once its call has ended, so nobody else can have it.
         is_callers = type(staged.data) is Block and staged.data.may_alias
         if is_callers and not self.request.gets_back(staged):

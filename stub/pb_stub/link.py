@@ -28,7 +28,7 @@ from typing import Any
 from pb_runtime.arena.allocator import ALIGNMENT
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.cores import leave_this_core
-from pb_runtime.arena.forks import keep_private
+from pb_runtime.arena.forks import viewable, watch_forks
 from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK, Segment
 from pb_runtime.errors import ArenaFull, InferenceError, restate
 from pb_runtime.wire import buffers, doorbell
@@ -77,6 +77,7 @@ class Link:
 
     def __init__(self, sock: socket.socket, on_end: Callable[[], object]) -> None:
         """`on_end` is called when the host has gone, and must not return."""
+        watch_forks()
         sock.setblocking(True)
         self.lock: Any = threading.RLock()  # orders what is sent
         self.releases: deque[int] = deque()
@@ -112,7 +113,7 @@ class Link:
         """Take up a loan. It is released when the block is no longer referenced."""
         block = Block(self.segments[handle >> OFFSET_BITS], handle, size, self.releases)
         if type(block.segment) is Segment:  # a child may ask a tensor for its values later
-            keep_private(block)
+            viewable[id(block)] = (block.segment, block.offset, size)
         return block
 
     # Sending.

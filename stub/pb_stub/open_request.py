@@ -95,10 +95,10 @@ class OpenRequest:
 
     def gets_back(self, output: WireTensor) -> bool:
         assert isinstance(output.data, Block)
-        return output.name not in self._instance.state_outputs and any(
-            handle == output.data.handle and start <= output.start <= end - output.nbytes
-            for handle, start, end in self.callers_own
-        )
+        for handle, start, end in self.callers_own:
+            if handle == output.data.handle and start <= output.start <= end - output.nbytes:
+                return output.name not in self._instance.state_outputs
+        return False
 
     def return_borrowed(self) -> None:
         """Once answered, the caller may reuse its arrays: what the model kept is copied now."""

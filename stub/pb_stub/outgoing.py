@@ -46,11 +46,12 @@ def stage(link: Link, tensors: list[Tensor], unplaced: Unplaced) -> list[wire.Wi
     for tensor in tensors:
         array = tensor._array
         small = None if array is None else wire.small(tensor._name, array)
-        staged.append(small or _stage_other(link, tensor, unplaced))
+        staged.append(small or stage_other(link, tensor, unplaced))
     return staged
 
 
-def _stage_other(link: Link, tensor: Tensor, unplaced: Unplaced) -> wire.WireTensor:
+def stage_other(link: Link, tensor: Tensor, unplaced: Unplaced) -> wire.WireTensor:
+    """For a tensor that is not just a small array."""
     received = (tensor._origin or tensor)._wire if type(tensor) is DeviceTensor else tensor._wire
     if received is not None and _is_ours(link, received.data):
         received.shared = isinstance(received.data, Block)
