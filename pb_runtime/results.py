@@ -54,7 +54,7 @@ class Result(Mapping[str, Array]):
 
 def let_log_catch_up(request: Request) -> None:
     """A blocking call returns after its model's log lines, unless that would take long."""
-    if log.busy_logs and not request.cancelled:
+    if not request.cancelled:
         log.catch_up(request.model_name, _LOG_SECONDS)
 
 

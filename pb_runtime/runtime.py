@@ -106,7 +106,8 @@ class Runtime:
         except BaseException:
             self._engine.give_up(request)
             raise
-        let_log_catch_up(request)
+        if log.busy_logs:
+            let_log_catch_up(request)
         return to_result(response, request.request_id, aliased)
 
     async def ainfer(self, model: str, inputs: Inputs, **options: Unpack[CallOptions]) -> Result:

@@ -75,12 +75,13 @@ class Messenger:
 
         The caller holds a batch's block while it is in use. Any other is on loan until it is read.
         """
-        lent, self.lent = self.lent, []
         if self._closed:
+            self.lent.clear()
             return None
         if not self._waiting and (block := self._room_at_hand(kind, len(message))):
-            self._write(kind, token, message, lent, block)
+            self._write(kind, token, message, self.lent, block)
             return block
+        lent, self.lent = self.lent, []
         self._waiting.append(_Waiting(kind, token, message, lent, late))
         if len(self._waiting) == 1:
             self._find_room()

@@ -130,7 +130,8 @@ class Session:
             if request.token not in batch.previous:  # or the stub still has it open
                 del self.open[request.token]
             request.fail(restate(room))
-        self._finish(leader, 0)
+        self.running.pop(leader).running = False
+        self.owner.batch_done(batch)
 
     def _called_late(self, token: int, room: Block | InferenceError) -> None:
         if isinstance(room, InferenceError):
@@ -156,9 +157,11 @@ class Session:
             self._deliver(responses, value if kind == doorbell.RESPONSES else 0)
             if kind == doorbell.RESPONSES:
                 return True
-            if token not in self.running or self.running[token].block is None:
+            batch = self.running.pop(token, None)
+            if batch is None or batch.block is None:
                 raise WireError(f"batch {token} is not running")
-            self._finish(token, value)
+            batch.running, batch.compute_ns = False, value
+            self.owner.batch_done(batch)
         elif kind == doorbell.INFER:
             requests = codec.decode_requests(message, messenger.ledger.resolve, Request)
             if len(requests) != 1:
@@ -184,11 +187,6 @@ class Session:
                 else:
                     self.overruns.count(request, response, past_pause)
             request.respond(response)
-
-    def _finish(self, leader: int, compute_ns: int) -> None:
-        batch = self.running.pop(leader)
-        batch.running, batch.compute_ns = False, compute_ns
-        self.owner.batch_done(batch)
 
     def _parent_of(self, call: Request) -> Batch | None:
         main, token = self._main, call.parent_token

@@ -165,7 +165,8 @@ class Reactor:
                     if not self._leader or self._leader == me:
                         self._followers.pop(waiter, None)
                         self._leader = me
-                        self._standby.mute(True)
+                        if not self._napping:  # or it is muted already
+                            self._standby.mute(True)
                         waiter.wake = self._nudge
                         break
                     gate: SimpleQueue[None] = SimpleQueue()

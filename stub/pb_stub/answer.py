@@ -30,7 +30,7 @@ class Recipient(Protocol):
     link: Link
     token: int
 
-    def gets_back(self, output: WireTensor) -> bool:
+    def gets_back(self, output: WireTensor, handle: int) -> bool:
         """Whether `output`, which lies in a caller's own array, goes only to that caller."""
 
 
@@ -103,8 +103,12 @@ class Answer(Generic[AnyRecipient]):
     def _stage(self, tensor: Tensor) -> None:
         staged = outgoing.stage_other(self.request.link, tensor, self._unplaced)
         # A caller may change its array once its call has ended, so nobody else can have it.
-        is_callers = type(staged.data) is Block and staged.data.may_alias
-        if is_callers and not self.request.gets_back(staged):
+        block = staged.data
+        if (
+            type(block) is Block
+            and block.may_alias
+            and not self.request.gets_back(staged, block.handle)
+        ):
             outgoing.copy_later(staged, self._unplaced)
         self._staged.append((len(self._data), staged))
         self._described.append(())

@@ -54,7 +54,7 @@ class Execution:
                 if entry.shared and tensor._wire is not None:
                     request.borrowed.append(weakref.ref(tensor))
                     if outgoing.note_owner(tensor._wire):
-                        request.callers_own += ((entry.handle, entry.span.start, entry.span.stop),)
+                        request.callers_own += (entry,)
             self.open_requests.append(request)
             self._requests.append(InferenceRequest._received(head, record, inputs, request))
             offset += head.size

@@ -10,10 +10,10 @@ import mmap
 import weakref
 from contextlib import suppress
 
-from pb_runtime.arena.block import Block
 from pb_runtime.errors import InferenceError
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.structs import CANCELLED_AT, PAUSED_AT, RELEASE_ALL, RELEASE_RESCHEDULE
+from pb_runtime.wire.tables import TensorEntry
 from pb_runtime.wire.tensor import WireTensor
 from pb_stub.answer import Answer
 from pb_stub.link import Link
@@ -53,8 +53,7 @@ class OpenRequest:
         self.finished = self.has_sender = self._flag_is_due = False
         self.past_pause = 0  # responses that it has sent since it was paused
         self.borrowed: list[weakref.ref[Tensor]] = []  # tensors that someone else holds too
-        # The handle, start and end of each input that is its caller's own array.
-        self.callers_own: tuple[tuple[int, int, int], ...] = ()
+        self.callers_own: tuple[TensorEntry, ...] = ()  # the inputs that are its caller's arrays
         if decoupled:
             instance.pacing.add(self)
 
@@ -93,10 +92,10 @@ class OpenRequest:
     def is_paused(self) -> bool:
         return self.memory[self.start + PAUSED_AT] != 0 and not self.finished
 
-    def gets_back(self, output: WireTensor) -> bool:
-        assert isinstance(output.data, Block)
-        for handle, start, end in self.callers_own:
-            if handle == output.data.handle and start <= output.start <= end - output.nbytes:
+    def gets_back(self, output: WireTensor, handle: int) -> bool:
+        for given in self.callers_own:
+            span = given.span
+            if given.handle == handle and span.start <= output.start <= span.stop - output.nbytes:
                 return output.name not in self._instance.state_outputs
         return False
 
