@@ -55,7 +55,7 @@ class Holder(Protocol):
         """End `request` now if it has not started, or else ask that it be ended."""
 
     def throttle(self, request: Request) -> None:
-        """Pass on a change of `request.paused`."""
+        """Pass on a change of `request.paused`, or of its `reads_in_pause`."""
 
     def obstacles(self, request: Request) -> list[Collection[Request]]:
         """The ways in which `request` can move on; each needs all of its requests answered."""
@@ -109,6 +109,7 @@ class Request(RequestData):
     cancelled: bool = False
     cancel_reason: InferenceError | None = None
     paused: bool = False
+    reads_in_pause: int = 0
     received_ns: int = 0
     started_ns: int = 0
     step_times: StepTimes | None = None  # if it is an ensemble's
@@ -146,6 +147,12 @@ class Request(RequestData):
             self.paused = paused
             if self.holder is not None:
                 self.holder.throttle(self)
+
+    def note_read(self) -> None:
+        """Tell the sender of a paused stream that its reader is slow, but has not stopped."""
+        if self.paused and self.holder is not None:
+            self.reads_in_pause += 1
+            self.holder.throttle(self)
 
     # The way back.
 

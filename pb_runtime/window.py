@@ -62,6 +62,8 @@ class Window:
             self._bytes -= self._sizes.popleft()
         if 2 * len(self._sizes) <= MOST_RESPONSES and 2 * self._bytes <= self._most_bytes:
             self._request.pause(False)
+        else:
+            self._request.note_read()
 
     def lift(self) -> None:
         """Pause it no more."""

@@ -70,7 +70,7 @@ class Batch:
         if self.block is not None:
             memory, start = self.block.segment.memory, self.block.offset + request.offset
             memory[start + CANCELLED_AT] = request.cancelled
-            memory[start + PAUSED_AT] = request.paused
+            memory[start + PAUSED_AT] = request.paused and 1 + request.reads_in_pause % 251
 
     def cancel(self, request: Request) -> None:
         self.throttle(request)

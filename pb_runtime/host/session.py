@@ -90,6 +90,7 @@ class Session:
         for request in requests:
             if request.token in self.open:
                 batch.previous[request.token] = self.open[request.token][1].block
+                self.overruns.forget(request.token)  # a paused one is not rescheduled
             self.open[request.token] = (request, batch)
             request.move_to(RUNNING, batch)
             request.started_ns = now

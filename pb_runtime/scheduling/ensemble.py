@@ -109,6 +109,8 @@ class Run:
 
     def throttle(self, request: Request) -> None:
         self._advance()
+        for child in list(self._children.values()):
+            child.note_read()
 
     def obstacles(self, request: Request) -> list[Collection[Request]]:
         return [list(self._children.values())]

@@ -130,6 +130,13 @@ class SequenceBatcher(InstanceScheduler):
             ending = self._missing_start(sequence.id, "was cancelled")
             self._abort(sequence, request.cancellation(), ending)
             self.dispatch()
+        else:
+            self.throttle(request)
+
+    def throttle(self, request: Request) -> None:
+        if self._iterative and not request.paused:
+            self._advance(self._sequence_of[request])
+            self.dispatch()
 
     def obstacles(self, request: Request) -> list[Collection[Request]]:
         slots = self._sequence_of[request].slots
@@ -256,7 +263,8 @@ class SequenceBatcher(InstanceScheduler):
         if sequence.running is not None:
             return
         if sequence.waiting:
-            if sequence.slots is not None:
+            is_held = self._iterative and sequence.waiting[0].paused  # its reader is behind
+            if sequence.slots is not None and not is_held:
                 sequence.slots.ready.add(sequence)
         elif sequence.accepting:
             expire = partial(self._expire, sequence)

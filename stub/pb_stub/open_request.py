@@ -78,7 +78,7 @@ class OpenRequest:
                 )
             self._flag_is_due, last = not (last or self.finished), True
         if self.decoupled:
-            self._instance.pacing.before_send(self)
+            self._instance.pacing.before_send(self, self._instance.may_reschedule)
         answers = [Answer(self, response, last)]
         answers[0].place()
         if last:
@@ -89,8 +89,8 @@ class OpenRequest:
             answers[0].fail(error)
             self._post(answers, last)
 
-    def is_paused(self) -> bool:
-        return self.memory[self.start + PAUSED_AT] != 0 and not self.finished
+    def pause_mark(self) -> int:
+        return 0 if self.finished else self.memory[self.start + PAUSED_AT]
 
     def gets_back(self, output: WireTensor, handle: int) -> bool:
         for given in self.callers_own:

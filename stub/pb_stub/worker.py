@@ -20,6 +20,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pb_runtime.errors import Code, InferenceError
@@ -147,11 +148,29 @@ class Worker:
         try:
             running = self._model.execute(execution.take_requests())
             if execution.open_requests[0].decoupled:
-                running = self._instance.pacing.paced(running, execution.open_requests)
+                running = self._instance.pacing.paced(running)
+                self._pace_new_tasks()
             execution.accept(await running)
         except BaseException as exception:
             execution.fail(exception)
         execution.finish()
+
+    def _pace_new_tasks(self) -> None:
+        """Have the tasks that an execute() starts, as with `gather`, held back as its own is."""
+        import asyncio
+
+        async def paced(work: Any) -> Any:
+            return await self._instance.pacing.paced(work)
+
+        def create(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+            if not (isinstance(work, CoroutineType) and current_execution.get(None)):
+                return asyncio.Task(work, loop=loop, **options)
+            task = asyncio.Task(paced(work), loop=loop, **options)
+            task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
+            return task
+
+        if (loop := asyncio.get_running_loop()).get_task_factory() is None:
+            loop.set_task_factory(create)
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         """The model's exceptions have become answers, so any that is left is our own."""

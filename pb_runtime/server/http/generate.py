@@ -26,6 +26,7 @@ _EVENT_STREAM = (
     (b"x-accel-buffering", b"no"),  # or else nginx holds the tokens back
 )
 _MOST_EVENTS_AT_ONCE = 64
+_MOST_BYTES_AT_ONCE = 64 << 10
 # A parameter's number passes through as it was written, since orjson has no NaN or long integer.
 _PARAMETERS = json.JSONDecoder(
     parse_int=orjson.Fragment, parse_float=orjson.Fragment, parse_constant=orjson.Fragment
@@ -70,9 +71,11 @@ async def generate_stream(exchange: HttpExchange, model: str, version: str) -> N
         characters = Characters()
         while True:
             events = [_events(inference, response, characters)]
-            while call.ready and len(events) < _MOST_EVENTS_AT_ONCE:
+            size = len(events[0])
+            while call.ready and len(events) < _MOST_EVENTS_AT_ONCE and size < _MOST_BYTES_AT_ONCE:
                 response = inference.take()
                 events.append(_events(inference, response, characters))
+                size += len(events[-1])
             body = b"".join(events)
             await send({"type": "http.response.body", "body": body, "more_body": not response.last})
             if response.last:
