@@ -30,7 +30,7 @@ from pb_runtime.loading.catalog import Catalog
 from pb_runtime.loading.neighbours import NeighbourlyCatalog
 from pb_runtime.loading.poller import Poller
 from pb_runtime.loop.reactor import Reactor
-from pb_runtime.loop.signals import is_from_our_code, released
+from pb_runtime.loop.signals import is_from_our_code, is_held, released
 from pb_runtime.models.readiness import can_serve, is_ready
 from pb_runtime.models.repair import interrupted, repair
 from pb_runtime.models.status import take_snapshot
@@ -208,12 +208,13 @@ class Engine:
         if self._refusal == _FORKED:
             return
         reactor, deadline = self._reactor, time.monotonic() + timeout
-        with released(self.arena.lock), released(reactor.lock) as was_held:
+        if was_held := is_held(reactor.lock):
+            reactor.is_torn = True  # before any other thread can see the half-made step
+        with released(self.arena.lock), released(reactor.lock):
             with reactor.lock:
                 self._refusal = "the runtime is closed"
                 reactor.give_way()
                 if was_held:
-                    reactor.is_torn = True
                     self._rebuild(None, "the runtime was closed by a signal handler")
                 self._abort(
                     [c for c in self._calls if c.request.is_decoupled and not drain_streams]
@@ -286,11 +287,14 @@ def _recall_slabs(retired: list[Slab] | InferenceError) -> None:
 
 def _require_real_threads() -> None:
     monkey = sys.modules.get("gevent.monkey")
-    if not hasattr(select, "epoll") or (monkey and monkey.is_module_patched("threading")):
+    patched = (
+        name for name in ("threading", "subprocess") if monkey and monkey.is_module_patched(name)
+    )
+    if needed := next(patched, "" if hasattr(select, "epoll") else "select"):
         raise InferenceError(
-            "a runtime needs epoll and real threads, and gevent's or eventlet's monkey patching"
-            " has replaced them in this process. Use threads or asyncio here, as with `gunicorn -k"
-            " gthread`, or run `pb-runtime serve` beside it and call that over HTTP",
+            f"a runtime needs Python's own `{needed}` module, and gevent's or eventlet's monkey"
+            " patching has replaced it in this process. Use threads or asyncio here, as with"
+            " `gunicorn -k gthread`, or run `pb-runtime serve` beside it and call that over HTTP",
             Code.UNSUPPORTED,
         )
 

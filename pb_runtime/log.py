@@ -18,7 +18,8 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from queue import Empty, SimpleQueue
+
+from pb_runtime.queues import Empty, SimpleQueue
 
 MOST_WAITING_BYTES = 16 << 20
 _RECORD_BYTES = 256  # besides its text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -55,7 +56,10 @@ class Result(Mapping[str, Array]):
 def let_log_catch_up(request: Request) -> None:
     """A blocking call returns after its model's log lines, unless that would take long."""
     if not request.cancelled:
-        log.catch_up(request.model_name, _LOG_SECONDS)
+        left = request.timeout / 1e6 - (time.monotonic_ns() - request.received_ns) / 1e9
+        log.catch_up(
+            request.model_name, min(left, _LOG_SECONDS) if request.timeout else _LOG_SECONDS
+        )
 
 
 def to_result(response: Response, request_id: str, aliased: Collection[Block]) -> Result:

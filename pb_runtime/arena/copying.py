@@ -12,13 +12,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Any, ClassVar
 
 import numpy as np
 
 from pb_runtime.arena.block import Array
 from pb_runtime.arena.cores import other_cores
+from pb_runtime.queues import Empty, SimpleQueue
 
 CHUNK = 1 << 20
 WORTH_A_THREAD = 4 << 20

@@ -7,7 +7,6 @@ import os
 import random
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 
 from pb_runtime import tensors
 from pb_runtime.arena.arena import Arena
@@ -17,6 +16,7 @@ from pb_runtime.host.stub import Stub
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.models.contract import to_inner
 from pb_runtime.models.model import Model
+from pb_runtime.queues import SimpleQueue
 from pb_runtime.repository import Config
 from pb_runtime.request import NEW, Request, Sink
 from pb_runtime.scheduling.samples import read_sample

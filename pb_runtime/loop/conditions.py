@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+
+from pb_runtime.queues import Empty, SimpleQueue
 
 _LONGEST_WAIT = 1e9  # seconds; a lock cannot wait for ever by number
 

@@ -26,11 +26,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
 
 from pb_runtime.loop.conditions import Conditions
 from pb_runtime.loop.timers import STALL_SECONDS, Timers
 from pb_runtime.loop.workers import Workers, run_safely
+from pb_runtime.queues import SimpleQueue
 from pb_runtime.wire.mailbox import Events, Mailbox, Spinner
 
 # How long a stalled event loop can keep the background thread from work that is not its own.

@@ -9,16 +9,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 
+def is_held(lock: threading.RLock) -> bool:
+    """Whether this thread holds `lock`. It is how `threading.Condition` asks."""
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
 @contextmanager
-def released(lock: threading.RLock) -> Iterator[bool]:
-    """Let go of a lock that the interrupted code below a handler holds, and say whether it did."""
+def released(lock: threading.RLock) -> Iterator[None]:
+    """Let go of a lock, if the interrupted code below a handler holds it."""
     depth = 0
     with suppress(RuntimeError):  # this thread does not hold it, or not any more
         while True:
             lock.release()
             depth += 1
     try:
-        yield depth > 0
+        yield
     finally:
         for _ in range(depth):
             lock.acquire()

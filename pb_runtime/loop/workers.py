@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from pb_runtime.errors import InferenceError, restate
 from pb_runtime.log import log
+from pb_runtime.queues import SimpleQueue
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import pytest
 from core.cases import LARGE, host_program, write_cases
 from faults.test_interrupts import Interrupter
 from pb_runtime import InferenceError, Runtime
-from support import wait_until
+from support import wait_until, write_model
 
 FINALIZES = "def finalize(): open(pb_utils.get_model_dir() + '/finalized', 'w').close()"
 
@@ -93,10 +93,11 @@ def test_a_stopped_host_blames_no_stub_and_expires_no_sequence(tmp_path):
         assert host.stdout.readline() == "0\n"
 
 
-def test_under_gevents_patches_a_runtime_says_why_it_cannot_work(tmp_path):
+@pytest.mark.parametrize("patch", ["all", "thread", "select", "subprocess"])
+def test_under_gevents_patches_a_runtime_says_why_it_cannot_work(tmp_path, patch):
     pytest.importorskip("gevent")
-    program = """
-    from gevent import monkey; monkey.patch_all()
+    program = f"""
+    from gevent import monkey; monkey.patch_{patch}()
     import sys, pb_runtime
 
     try:
@@ -106,3 +107,18 @@ def test_under_gevents_patches_a_runtime_says_why_it_cannot_work(tmp_path):
     """
     with host_program(program, write_cases(tmp_path)) as host:
         assert host.stdout.readline() == "UNSUPPORTED True\n"
+
+
+def test_gevents_queues_do_not_replace_the_runtimes(tmp_path):
+    pytest.importorskip("gevent")
+    program = """
+    from gevent import monkey; monkey.patch_queue()
+    import sys, numpy, pb_runtime
+
+    with pb_runtime.Runtime(sys.argv[1]) as runtime:
+        print(runtime.infer("ones", {}, timeout=30)["Y"].sum())
+    """
+    ones = "pb_utils.InferenceResponse([pb_utils.Tensor('Y', np.ones(1 << 22))])"
+    write_model(tmp_path, "ones", f"def execute(requests): return [{ones}]")
+    with host_program(program, tmp_path) as host:
+        assert host.stdout.readline() == f"{1 << 22}.0\n"
