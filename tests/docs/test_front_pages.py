@@ -25,7 +25,7 @@ def test_the_readmes_first_example_runs(tmp_path):
 def test_each_struct_is_drawn_as_it_is_declared(name):
     layout = getattr(structs, name)
     page = (ROOT / "docs/structs.md").read_text("utf-8")
-    drawing = re.search(rf"### {name} \({layout.size} bytes\)\n\n```\n(.*?)```", page, re.S)[1]
+    drawing = re.search(rf"## {name} \({layout.size} bytes\)\n\n```\n(.*?)```", page, re.S)[1]
     drawn = {field: int(offset) for offset, field in re.findall(r"(\d+) [ui]\d+ +(\w+)", drawing)}
     assert drawn == {field: layout.offset_of(field) for field in layout.fields if field != "_"}
 

@@ -15,7 +15,7 @@ from core.cases import pid_of, write_cases
 from faults.test_limits import DECOUPLED
 from pb_runtime import InferenceError
 from serving import PATIENCE, PROTOCOLS, Server, tensors
-from support import is_running, write_model
+from support import is_running, wait_until, write_model
 
 CASES = """
 import ctypes, resource
@@ -175,7 +175,7 @@ def test_a_bom_and_bls_in_initialize_work_and_a_contradiction_is_logged(face, re
     write_cases(face.root, CASES + ODD, name, ODD_CONFIG)
     face.load(name)
     assert face.infer("contradict", name, "y").dtype == np.int32
-    assert any(name in line and "FP32" in line for line in face.log().splitlines())
+    wait_until(lambda: any(name in line and "FP32" in line for line in face.log().splitlines()))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pb_runtime.gpu import cuda, driver
+from pb_runtime.gpu import cuda, errors
 from pb_runtime.wire.device_array import DeviceArray, Span
 
 cupy = pytest.importorskip("cupy", reason="`make test-cupy` runs these")
@@ -51,8 +51,8 @@ def test_every_call_fits_its_real_signature():
 
 
 def test_error_numbers_have_cudas_names():
-    named = {driver.OUT_OF_MEMORY: "MemoryAllocation"}
-    for status, name in (named | driver.NO_IPC | cuda.STICKY).items():
+    named = {errors.OUT_OF_MEMORY: "MemoryAllocation"}
+    for status, name in (named | errors.NO_IPC | cuda.STICKY).items():
         error = cupy.cuda.runtime.CUDARuntimeError(status)
         assert error.status == status
         # A runtime does not know the errors that came after it.

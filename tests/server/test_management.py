@@ -122,7 +122,7 @@ def test_a_users_text_stays_text_in_metrics_and_logs(server):
     *buckets, total, count = (sample.value for sample in families["sizes"].samples)
     assert buckets == [0, count, count]
     assert total >= len(note)
-    assert "\n    E0101 forged\\\\x1b[2J\\r\n" in server.log()
+    wait_until(lambda: "\n    E0101 forged\\\\x1b[2J\\r\n" in server.log())
 
 
 def test_log_settings_change_what_is_logged(server, client, protocol):
@@ -137,5 +137,6 @@ def test_log_settings_change_what_is_logged(server, client, protocol):
         client.update_log_settings({"log_warning": False, "log_format": "xml"})
     client.update_log_settings({"log_format": "default"})
     assert server.request("GET", "/v2/logging").json()["log_warning"] is True
-    assert re.search(rf"^\d{{4}}-\S+Z W .* heard over {protocol}$", server.log(), re.MULTILINE)
+    line = rf"(?m)^\d{{4}}-\S+Z W .* heard over {protocol}$"
+    wait_until(lambda: re.search(line, server.log()))
     assert "unheard" not in server.log()

@@ -7,7 +7,7 @@ import pytest
 
 from server import models
 from serving import Server
-from support import write_model
+from support import wait_until, write_model
 
 # Sends one response for each list of PARTS, whose elements are in hexadecimal.
 SPEAKER = """
@@ -101,7 +101,7 @@ def test_a_character_that_is_never_finished_is_marked(server, ending, texts):
 
 
 def test_bytes_that_are_not_text_can_be_recovered(server):
-    data = b"\x89PNG\xff" + YOU + b"\xe4"
+    data = b"\x89PNG\xff" + YOU + b"\xe4."
     assert speak(server, [data], "generate").json()["TEXT"].encode(errors="surrogateescape") == data
     events = speak(server, [YOU[:1], b"a", data]).events()
     text = "".join(event["TEXT"] for event in events)
@@ -134,4 +134,4 @@ def test_a_label_file_that_cannot_be_read_is_named(server):
     assert "classes/cut: not valid UTF-16" in classes(server, "cut").error
     assert "classes/pointer: it is a Git LFS pointer" in classes(server, "pointer").error
     assert classes(server, "legacy").json()["outputs"][0]["data"][0] == "3:0:a"
-    assert "classes/legacy:2 is not UTF-8" in server.log()
+    wait_until(lambda: "classes/legacy:2 is not UTF-8" in server.log())
