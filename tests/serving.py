@@ -18,7 +18,8 @@ from contextlib import ExitStack, closing
 from importlib import import_module
 from pathlib import Path
 
-from tritonclient.utils import np_to_triton_dtype
+import pytest
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from support import wait_until
 
@@ -53,7 +54,9 @@ class Server:
         self._services = [name for name in _SERVICES if f"--allow-{name}=false" not in flags]
         self._clients = {}
         # Ours takes port 0 and logs what it got, which no other test can race for.
-        ports = [f"--{name}-port={0 if command is SERVE else free_port()}" for name in _SERVICES]
+        ports = [
+            f"--{name}-port={0 if command[-1] == 'serve' else free_port()}" for name in _SERVICES
+        ]
         self.process = subprocess.Popen(
             [*command, f"--model-repository={repository}", *ports, *flags],
             stdout=self._log,
@@ -145,6 +148,10 @@ def tensors(protocol, arrays):
         inputs.append(client_module(protocol).InferInput(name, list(array.shape), dtype))
         inputs[-1].set_data_from_numpy(array)
     return inputs
+
+
+def refused(phrase):
+    return pytest.raises(InferenceServerException, match=phrase)
 
 
 def free_port():

@@ -78,6 +78,11 @@ class Arena:
             raise self._full(size)
         return block
 
+    def require_fit(self, size: int) -> None:
+        """Raise ArenaFull if even an empty arena could not hold `size` bytes."""
+        if size > self.limit:
+            raise self._full(size)
+
     def retry(self, attempt: Callable[[], Block | None]) -> Block | None:
         """Collect garbage, since cycles and tracebacks pin leases, and try again."""
         if (now := time.monotonic()) < self._collection_due:

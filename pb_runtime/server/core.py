@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
@@ -32,6 +33,7 @@ class Core:
         self.logs = logs  # None where logging belongs to someone else's app
         self.stopping = asyncio.Event()
         self.declined: set[str] = set()  # models that a client asked for, and was refused
+        self.dropped_connections = Counter(descriptors=0, stalled=0)  # by reason
         self._owner = owner  # a Runtime closes when it is dropped
 
     def model(self, name: str, version: int = -1) -> ModelInfo:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
+from pb_runtime.server.http.body import Message, Receive
 from pb_runtime.server.http.connection import Connection
-from pb_runtime.server.http.exchange import App, HttpExchange, Message, Receive, Send
+from pb_runtime.server.http.crowding import Crowd
+from pb_runtime.server.http.exchange import App, HttpExchange, Send
 from pb_runtime.server.metrics import CONTENT_TYPE, Exporter
 
 _BACKLOG = 2048
+_HANDSHAKE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Listener(Protocol):
 
 
 class HttpListener:
-    def __init__(self, app: App, address: Address) -> None:
+    def __init__(
+        self, app: App, address: Address, crowd: Crowd, tls: ssl.SSLContext | None = None
+    ) -> None:
         try:
             family, *_, where = socket.getaddrinfo(address.host, address.port)[0]
             self._socket = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -62,7 +68,7 @@ class HttpListener:
         except OSError as error:
             raise _cannot_listen(address.text(), error.strerror) from None
         self.where = address.text(self._socket.getsockname()[1])
-        self._app = app
+        self._app, self._crowd, self._tls = app, crowd, tls
         self._connections: set[Connection] = set()
 
     async def start(self) -> None:
@@ -71,7 +77,11 @@ class HttpListener:
         except OSError as error:
             raise _cannot_listen(self.where, error.strerror) from None
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._app, self._connections), sock=self._socket, backlog=_BACKLOG
+            lambda: Connection(self._app, self._connections, self._crowd),
+            sock=self._socket,
+            backlog=_BACKLOG,
+            ssl=self._tls,
+            ssl_handshake_timeout=_HANDSHAKE_SECONDS if self._tls else None,
         )
 
     async def stop(self, seconds: float) -> None:
@@ -136,7 +146,7 @@ def metrics_app(core: Core, latencies: bool) -> App:
         if scope["path"].rstrip("/") != "/metrics":
             await exchange.fail(InferenceError("Not Found: this port has /metrics", Code.NOT_FOUND))
         elif scope["method"] != "GET":
-            await exchange.fail(InferenceError("Method Not Allowed: this endpoint takes GET"), 405)
+            await exchange.refuse_method("GET")
         else:
             await exchange.reply(200, [(b"content-type", CONTENT_TYPE)], [exporter.render()])
 

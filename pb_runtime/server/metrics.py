@@ -86,6 +86,10 @@ class Exporter:
         text = "Log records that were dropped, because the log could not keep up"
         ours.append(family := Metric("pb_log_records_dropped", text, "counter"))
         family.add_sample(family.name, {}, dropped_records())
+        text = "HTTP connections that were closed to make room for others"
+        ours.append(family := Metric("pb_connections_dropped", text, "counter"))
+        for reason, count in self._core.dropped_connections.items():
+            family.add_sample(family.name, {"reason": reason}, count)
         yield from ours
         taken = {family.name for family in ours}  # a name that comes twice fails the whole scrape
         for name, custom in engine.metrics().items():

@@ -10,6 +10,7 @@ import asyncio
 import gc
 import os
 import signal
+import ssl
 import threading
 import time
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from pb_runtime.options import Options
 from pb_runtime.server.core import Core, in_thread, outcome
 from pb_runtime.server.heap import keep_while_busy, trim_when_idle
 from pb_runtime.server.http.app import HttpApp
+from pb_runtime.server.http.crowding import Crowd, raise_descriptor_limit
 from pb_runtime.server.listeners import (
     Address,
     GrpcListener,
@@ -55,6 +57,7 @@ class Launch:
     http: Address | None
     grpc: Address | None
     metrics: Address | None
+    http_tls: ssl.SSLContext | None
     grpc_options: GrpcOptions
     latency_metrics: bool
     exit_on_error: bool
@@ -64,6 +67,7 @@ class Launch:
 def serve(launch: Launch, logs: Logs) -> int:
     """Returns the exit status."""
     keep_while_busy()
+    raise_descriptor_limit()
     engine = Engine(launch.roots, launch.arena_limit, launch.options)
     return uvloop.run(_Process(Core(engine, launch.settings, logs=logs), launch).run())
 
@@ -73,6 +77,7 @@ class _Process:
         self._core = core
         self._launch = launch
         self._listening: list[Listener] = []
+        self._crowd = Crowd(core.engine.arena, core.dropped_connections)
         self._signalled_at = 0.0
         self._poller = core.engine.poller(launch.poll_seconds) if launch.poll_seconds else None
 
@@ -125,8 +130,7 @@ class _Process:
             log.info("Started %s at %s", name, listener.where)
         gc.freeze()  # or each full collection walks every module, in the middle of some request
         gc.set_threshold(10_000)  # a few dozen open requests pass the usual one, and are no garbage
-        await trim_when_idle()
-        await self._core.stopping.wait()
+        await asyncio.gather(trim_when_idle(), self._crowd.drop_stalled())
 
     def _bind(self) -> dict[str, Listener]:
         core, launch = self._core, self._launch
@@ -134,10 +138,12 @@ class _Process:
         if launch.grpc:
             listeners["GRPCInferenceService"] = GrpcListener(core, launch.grpc, launch.grpc_options)
         if launch.http:
-            listeners["HTTPService"] = HttpListener(HttpApp(core), launch.http)
+            listeners["HTTPService"] = HttpListener(
+                HttpApp(core), launch.http, self._crowd, launch.http_tls
+            )
         if launch.metrics:
             app = metrics_app(core, launch.latency_metrics)
-            listeners["Metrics Service"] = HttpListener(app, launch.metrics)
+            listeners["Metrics Service"] = HttpListener(app, launch.metrics, self._crowd)
         return listeners
 
     async def _load(self) -> None:

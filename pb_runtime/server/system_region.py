@@ -63,7 +63,7 @@ class SystemRegion:
             if len(data) < nbytes:
                 raise self._shrunk()
             return WireTensor(spec.name, spec.dtype, spec.shape, nbytes, data)
-        tensor, room = blank(arena, spec)
+        tensor, room = blank(arena.allocate(spec.nbytes), spec)
         if not _read_all(self._fd, room, start):
             raise self._shrunk()
         return tensor

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from pb_runtime.arena.arena import Arena
+from pb_runtime.arena.block import Block
 from pb_runtime.server.plan import Input
 from pb_runtime.wire.tensor import WireTensor
 
 _BYTE = np.dtype(np.uint8)
 
 
-def blank(arena: Arena, spec: Input) -> tuple[WireTensor, memoryview]:
-    """A tensor with a block of its own, and the bytes that the caller must fill, all of them."""
-    tensor = WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, arena.allocate(spec.nbytes))
+def blank(block: Block, spec: Input) -> tuple[WireTensor, memoryview]:
+    """A tensor in a new block, and the bytes that the caller must fill, all of them."""
+    tensor = WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, block)
     return tensor, memoryview(tensor.buffer())
 
 

@@ -212,7 +212,7 @@ def test_a_chunked_body_has_the_same_limit(server):
 def test_an_abandoned_upload_gives_its_block_back(server):
     with closing(server.connect()) as connection:
         headers = {"Content-Length": 30 << 20, "Inference-Header-Content-Length": 0}
-        connection.request("POST", "/v2/models/echo/infer", bytes(8), headers)
+        connection.request("POST", "/v2/models/echo/infer", bytes(8 << 20), headers)
         wait_until(lambda: server.metric("pb_arena_used_bytes") >= 30 << 20)
         connection.sock.shutdown(socket.SHUT_RDWR)
     wait_until(lambda: server.metric("pb_arena_used_bytes") < 1 << 20)

@@ -3,9 +3,13 @@
 import json
 import re
 import socket
+import time
 from contextlib import closing
+from email.utils import parsedate_to_datetime
 
 import pytest
+
+from support import wait_until
 
 BODY = b'{"inputs":[{"name":"x","datatype":"INT8","shape":[1],"data":[7]}]}'
 INFER = b"POST /v2/models/anything/infer HTTP/1.1\r\n"
@@ -107,3 +111,34 @@ def test_a_client_that_asks_and_sends_anyway_gets_its_refusal(server):
 def test_a_reply_to_head_has_no_body(wire):
     wire.sendall(b"HEAD /v2 HTTP/1.1\r\nConnection: close\r\n\r\n")
     assert rest(wire).endswith(b"\r\n\r\n")
+
+
+@pytest.mark.parametrize("path", ["health/live", "health/ready", "models/echo/ready"])
+def test_head_works_on_the_health_routes(server, path):
+    assert (
+        server.request("HEAD", f"/v2/{path}").status
+        == server.request("GET", f"/v2/{path}").status
+        != 405
+    )
+
+
+@pytest.mark.parametrize(
+    ("port", "path", "allowed"),
+    [
+        ("http", "/v2/logging", "GET, POST"),
+        ("http", "/v2/models/stats", "GET"),
+        ("metrics", "/metrics", "GET"),
+    ],
+)
+def test_a_wrong_method_is_told_the_right_ones(server, port, path, allowed):
+    reply = server.request("PUT", path, port=port)
+    assert (reply.status, reply.headers["Allow"]) == (405, allowed)
+
+
+def test_each_reply_has_its_own_date(server):
+    def date():
+        return parsedate_to_datetime(server.request("GET", "/v2").headers["Date"]).timestamp()
+
+    before, first, after = int(time.time()), date(), time.time()
+    assert before <= first <= after
+    wait_until(lambda: date() > first)

@@ -3,19 +3,13 @@ import re
 
 import grpc
 import numpy as np
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from tritonclient.utils import InferenceServerException
 
 from server import models
-from serving import tensors
+from serving import refused, tensors
 from support import IMPORTS, wait_until, write_model
 
 ONE = {"IN": np.float32([1])}
-
-
-def refused(phrase):
-    return pytest.raises(InferenceServerException, match=phrase)
 
 
 def index(server):

@@ -11,19 +11,14 @@ import pytest
 import tritonclient.http as http
 import uvicorn
 from fastapi.middleware.gzip import GZipMiddleware
-from tritonclient.utils import InferenceServerException
 
 from pb_runtime.server import create_app
 from pb_runtime.server.core import Core
 from pb_runtime.server.http.app import HttpApp
 from pb_runtime.server.settings import Settings
 from server import models
-from serving import PATIENCE, tensors
+from serving import PATIENCE, refused, tensors
 from support import wait_until
-
-
-def refused(phrase):
-    return pytest.raises(InferenceServerException, match=phrase)
 
 
 @contextmanager
@@ -98,10 +93,11 @@ def test_sequences_can_be_refused_with_a_reason(address):
         assert client.infer("echo", tensors("http", {"IN": np.float32([1])})).as_numpy("OUT") == [1]
 
 
-def test_an_upload_that_stalls_loses_its_block(address, runtime, monkeypatch):
-    monkeypatch.setattr("pb_runtime.server.http.exchange._STALL_SECONDS", 0.05)
+@pytest.mark.parametrize("sent", [8, 4 << 20])
+def test_an_upload_that_stalls_loses_its_block(address, runtime, monkeypatch, sent):
+    monkeypatch.setattr("pb_runtime.server.http.body._STALL_SECONDS", 1)
     with closing(HTTPConnection(address, timeout=PATIENCE)) as connection:
         headers = {"Content-Length": 8 << 20, "Inference-Header-Content-Length": 0}
-        connection.request("POST", "/plain/v2/models/echo/infer", bytes(8), headers)
+        connection.request("POST", "/plain/v2/models/echo/infer", bytes(sent), headers)
         assert b"stopped coming" in connection.getresponse().read()
         wait_until(lambda: runtime.status()["arena"]["used"] < 1 << 20)

@@ -6,30 +6,23 @@ import queue
 import shutil
 import signal
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tritonclient.grpc as grpc
-from tritonclient.utils import InferenceServerException
 
 from backends.graphs import write_onnx
 from pb_runtime.cli import main
 from pb_runtime.cli.serve import flags as serve_flags
 from pb_runtime.cli.serve.launch import from_flags
 from server import models
-from serving import PATIENCE, PROTOCOLS, Server, tensors
+from serving import PATIENCE, PROTOCOLS, Server, refused, tensors
 from support import is_running, wait_until, write_model
 
 ONE = {"IN": np.float32([1])}
 HTTP_ONLY = ("--allow-grpc=false", "--allow-metrics=false")
-
-
-def refused(phrase):
-    return pytest.raises(InferenceServerException, match=phrase)
 
 
 def launch(*flags):
@@ -204,23 +197,6 @@ def test_a_model_that_fails_to_load_ends_the_server(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
-def test_mutual_tls_admits_only_clients_with_a_certificate(tmp_path):
-    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    more = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*make.split(), *more], check=True, capture_output=True)
-    flags = [f"--grpc-server-key={key}", "--grpc-use-ssl-mutual=true"]
-    flags += [f"--grpc-server-cert={certificate}", f"--grpc-root-cert={certificate}"]
-    trusting = {"ssl": True, "root_certificates": certificate}
-    with Server(tmp_path, *flags) as server:
-        for options in ({}, trusting):
-            with grpc.InferenceServerClient(server.grpc, **options) as client, refused("UNAVAIL"):
-                client.is_server_live()
-        known = {"private_key": key, "certificate_chain": certificate}
-        with grpc.InferenceServerClient(server.grpc, **trusting, **known) as client:
-            assert client.is_server_live()
-
-
 def test_sigterm_finishes_open_requests_and_waits_for_nothing_idle(tmp_path):
     """With this exit timeout, waiting for anything idle outlasts the test."""
     root = tmp_path / "models"

@@ -8,7 +8,7 @@ import pytest
 import tritonclient.utils.shared_memory as stock
 from tritonclient.utils import InferenceServerException
 
-from serving import PATIENCE, client_module, tensors
+from serving import PATIENCE, client_module, refused, tensors
 from support import wait_until
 
 
@@ -22,10 +22,6 @@ def into(protocol, region, size, offset=0, name="OUT"):
     output = client_module(protocol).InferRequestedOutput(name)
     output.set_shared_memory(region, size, offset)
     return [output]
-
-
-def refused(phrase):
-    return pytest.raises(InferenceServerException, match=phrase)
 
 
 def registered(server):

@@ -156,6 +156,10 @@ def _add_security(add: Any) -> None:
     )
     for name in ("--http-restricted-api", "--grpc-restricted-protocol"):
         add(name, **_repeated("APIS:KEY=VALUE"), help="require a header for these APIs")
+    add(
+        "--http-server-cert", metavar="PEM", help="serve HTTP over TLS, with this certificate chain"
+    )
+    add("--http-server-key", metavar="PEM")
     add("--grpc-use-ssl", **_switch(False), help="serve gRPC over TLS")
     add("--grpc-use-ssl-mutual", **_switch(False), help="and require clients' certificates")
     add("--grpc-server-cert", metavar="PEM")

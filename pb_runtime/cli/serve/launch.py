@@ -9,6 +9,7 @@ import ipaddress
 import os
 import re
 import socket
+import ssl
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ def from_flags(flags: Namespace) -> Launch:
         http=http,
         grpc=grpc,
         metrics=_address(flags, "metrics", flags.metrics_address or http_host),
+        http_tls=_http_tls(flags),
         grpc_options=_grpc_options(flags),
         latency_metrics=_latency_metrics(flags),
         exit_on_error=flags.exit_on_error,
@@ -183,6 +185,24 @@ def _access(flags: Namespace, forward_flag: str, restrict_flag: str) -> Access:
         return Access(header_pattern(pattern) if pattern else None, restricted)
     except re.error as error:
         raise UsageError(f"--{forward_flag} is not a regular expression: {error}") from None
+
+
+def _http_tls(flags: Namespace) -> ssl.SSLContext | None:
+    certificate, key = flags.http_server_cert, flags.http_server_key
+    if certificate is None and key is None:
+        return None
+    if not (certificate and key):
+        raise UsageError("HTTP over TLS needs both --http-server-cert and --http-server-key")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        context.load_cert_chain(certificate, key, password="")  # or it would ask at the terminal
+    except OSError as error:
+        raise UsageError(
+            f"--http-server-cert={certificate} and --http-server-key={key} must be a PEM"
+            f" certificate and its unencrypted key: {error.strerror}"
+        ) from None
+    return context
 
 
 def _grpc_options(flags: Namespace) -> GrpcOptions:

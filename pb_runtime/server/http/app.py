@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
 from pb_runtime.server.http import endpoints
-from pb_runtime.server.http.exchange import HttpExchange, Message, Receive, Send
+from pb_runtime.server.http.body import Message, Receive
+from pb_runtime.server.http.exchange import HttpExchange, Send
 from pb_runtime.server.http.generate import generate, generate_stream
 from pb_runtime.server.http.infer import infer
 from pb_runtime.server.refusals import expected, shown
@@ -26,6 +27,9 @@ _ROUTES: tuple[tuple[str, str, str, Handler], ...] = (
     ("GET", "/v2/health/live", "health", endpoints.live),
     ("GET", "/v2/health/ready", "health", endpoints.ready),
     ("GET", f"{_MODEL}/ready", "health", endpoints.model_ready),
+    ("HEAD", "/v2/health/live", "health", endpoints.live),
+    ("HEAD", "/v2/health/ready", "health", endpoints.ready),
+    ("HEAD", f"{_MODEL}/ready", "health", endpoints.model_ready),
     ("GET", "/v2/models/stats", "statistics", endpoints.statistics),
     ("GET", f"{_MODEL}/stats", "statistics", endpoints.statistics),
     ("GET", "/v2", "metadata", endpoints.server_metadata),
@@ -79,15 +83,13 @@ def _route(method: str, path: str) -> tuple[str, Handler, tuple[str, ...]]:
             if route_method == method:
                 return api, handler, found.groups("")
             allowed.append(route_method)
-    return ("", _wrong_method, (allowed[0],)) if allowed else ("", _not_found, (path,))
+    if allowed:
+        return "", HttpExchange.refuse_method, (", ".join(dict.fromkeys(allowed)),)
+    return "", _not_found, (path,)
 
 
 async def _not_found(exchange: HttpExchange, path: str) -> None:
     raise InferenceError(f"Not Found: there is no endpoint {shown(path)}", Code.NOT_FOUND)
-
-
-async def _wrong_method(exchange: HttpExchange, allowed: str) -> None:
-    await exchange.fail(InferenceError(f"Method Not Allowed: this endpoint takes {allowed}"), 405)
 
 
 async def _forbidden(exchange: HttpExchange, header: str) -> None:

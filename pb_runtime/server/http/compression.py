@@ -15,23 +15,29 @@ _OFFER = re.compile(rb"\s*(gzip|deflate|identity)(?:\s*;\s*q=([01](?:\.\d*)?))?\
 _LARGEST_ON_LOOP = 16 * 1024
 
 
-def expand(encoding: bytes, data: bytes, most: int) -> bytes:
-    name = shown(encoding.decode("latin-1"))
-    if encoding.lower() not in _WINDOW_BITS:
-        raise invalid(f"unsupported Content-Encoding {name}; use gzip or deflate")
-    stream = zlib.decompressobj(_WINDOW_BITS[encoding.lower()])
-    try:
-        expanded = stream.decompress(data, most + 1)
-    except zlib.error as error:
-        raise invalid(f"the request's body is not valid {name} data: {error}") from None
-    if len(expanded) > most:
-        raise TooLarge(
-            f"the compressed body expands to more than {most} bytes; send it uncompressed,"
-            " or raise --http-max-decoded-size"
-        )
-    if not stream.eof or stream.unused_data:
-        raise invalid(f"the request's {name} data is cut short, or is followed by something else")
-    return expanded
+class Expander:
+    def __init__(self, encoding: bytes, most: int) -> None:
+        self._name = shown(encoding.decode("latin-1"))
+        if encoding.lower() not in _WINDOW_BITS:
+            raise invalid(f"unsupported Content-Encoding {self._name}; use gzip or deflate")
+        self._stream = zlib.decompressobj(_WINDOW_BITS[encoding.lower()])
+        self._most = self._left = most
+
+    def feed(self, data: bytes, is_last: bool) -> bytes:
+        try:
+            expanded = self._stream.decompress(data, self._left + 1)
+        except zlib.error as error:
+            raise invalid(f"the request's body is not valid {self._name} data: {error}") from None
+        self._left -= len(expanded)
+        if self._left < 0:
+            raise TooLarge(
+                f"the compressed body expands to more than {self._most} bytes; send it"
+                " uncompressed, or raise --http-max-decoded-size"
+            )
+        if self._stream.unused_data or (is_last and not self._stream.eof):
+            problem = "is cut short, or is followed by something else"
+            raise invalid(f"the request's {self._name} data {problem}")
+        return expanded
 
 
 async def compress(

@@ -2,37 +2,45 @@
 
 A general ASGI server spends more on a small request than the runtime does. Here
 one task serves a connection's requests in turn, a body is passed on as the socket
-gave it, and a small reply is one system call. As in Triton, an idle connection stays.
+gave it, and a small reply is one system call. An idle connection stays while there is room.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
+from time import time
 from typing import cast
 
+from pb_runtime.errors import InferenceError
 from pb_runtime.server.http import heads
-from pb_runtime.server.http.exchange import JSON, App, Message, error_json
+from pb_runtime.server.http.body import Message
+from pb_runtime.server.http.crowding import Crowd, traffic_of
+from pb_runtime.server.http.exchange import JSON, App, error_json
 from pb_runtime.server.refusals import invalid, log
 
 _MOST_UNREAD = 4  # reads of the socket, of up to 256 KiB each
 _LARGEST_JOINED = 64 * 1024
+_LARGEST_ENCRYPTED = 1 << 20
 _LINGER_SECONDS = 5.0
+_BRIEF_LINGER_SECONDS = 0.1  # when its descriptor is needed
 
 
 class Connection(asyncio.Protocol):
     task: asyncio.Task[None]  # ends once the socket has closed and the app has returned
     _head: heads.Head
 
-    def __init__(self, app: App, everyone: set[Connection]) -> None:
+    def __init__(self, app: App, everyone: set[Connection], crowd: Crowd) -> None:
         self._app = app
-        self._everyone = everyone
+        self._everyone = everyone  # on its port
+        self._crowd = crowd
+        self._turned_away = ""
         self._loop = asyncio.get_running_loop()
         self._unread: deque[bytes] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None  # while the client is behind
         self._lost = asyncio.Event()
-        self._is_idle = self._keep_alive = True
+        self.is_idle = self._keep_alive = True
         # The request's body.
         self._more = self._owes_continue = False
         self._left = 0
@@ -45,17 +53,27 @@ class Connection(asyncio.Protocol):
     def stop(self) -> None:
         """Close, once the open request has its reply."""
         self._keep_alive = False
-        if self._is_idle:
-            self._transport.close()
+        if self.is_idle:
+            self.transport.close()
+            if self._is_encrypted and not traffic_of(self).has_unsent:
+                self.abort()  # TLS would wait for a goodbye, which an idle client does not say
 
     def abort(self) -> None:
-        self._transport.abort()
+        self.transport.abort()
+
+    def turn_away(self, why: str) -> None:
+        self._turned_away = why
+
+    def awaits_body(self) -> bool:
+        return self._more and self._arrival is not None
 
     # What the transport calls.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self.transport = cast(asyncio.Transport, transport)
+        self._is_encrypted = transport.get_extra_info("sslcontext") is not None
         self._everyone.add(self)
+        self._crowd.admit(self)
         self.task = self._loop.create_task(self._serve())
 
     def data_received(self, data: bytes) -> None:
@@ -64,7 +82,7 @@ class Connection(asyncio.Protocol):
             _resolve(self._arrival)
             self._arrival = None
         elif len(self._unread) >= _MOST_UNREAD:
-            self._transport.pause_reading()
+            self.transport.pause_reading()
 
     def pause_writing(self) -> None:
         self._drained = self._loop.create_future()
@@ -75,6 +93,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._lost.set()
+        self._crowd.clients.discard(self)
         self._unread.clear()
         _resolve(self._arrival)
         self.resume_writing()
@@ -83,6 +102,9 @@ class Connection(asyncio.Protocol):
 
     async def _serve(self) -> None:
         try:
+            if self._turned_away:
+                self._keep_alive = False
+                await self._refuse(503, InferenceError(self._turned_away), _BRIEF_LINGER_SECONDS)
             while self._keep_alive:
                 # A client that is always ahead must not keep the loop to itself.
                 await (asyncio.sleep(0) if self._unread else self._arrive())
@@ -101,16 +123,16 @@ class Connection(asyncio.Protocol):
                 # Closing on a client that is still sending would cost it the reply.
                 while self._more and not self._owes_continue:
                     await self._receive()
-                self._is_idle = True
+                self.is_idle = True
             if self._more or self._bad_chunk:  # the client may be sending all the same
                 await self._linger()
         except heads.Malformed as error:
-            await self._refuse(error)
+            await self._refuse(error.status, invalid(f"Invalid HTTP request received: {error}"))
         except ConnectionError:
             pass
         except Exception as error:
             log.exception("internal error while serving a connection", error)
-        self._transport.close()
+        self.transport.close()
         await self._lost.wait()
         self._everyone.remove(self)
 
@@ -120,7 +142,7 @@ class Connection(asyncio.Protocol):
         if self._lost.is_set():
             arrival.set_result(None)
         else:
-            self._transport.resume_reading()
+            self.transport.resume_reading()
         return arrival
 
     async def _gather_head(self, data: bytes) -> bytes:
@@ -143,24 +165,26 @@ class Connection(asyncio.Protocol):
         if end < len(data):
             self._unread.appendleft(data[end:])
         self._keep_alive &= keep_alive
-        self._is_idle, self._more = False, True
+        self.is_idle, self._more = False, True
         self._left = size or 0
         self._dechunker = heads.Dechunker() if size is None else None
 
-    async def _refuse(self, error: heads.Malformed) -> None:
-        body = error_json(invalid(f"Invalid HTTP request received: {error}"))
+    async def _refuse(
+        self, status: int, error: InferenceError, linger_seconds: float = _LINGER_SECONDS
+    ) -> None:
+        body = error_json(error)
         size = (b"content-length", b"%d" % len(body))
-        head, _ = heads.reply_head(error.status, False, "1.1", JSON, size)
-        if not self._transport.is_closing():
-            self._transport.write(head + body)
-        await self._linger()
+        head, _ = heads.reply_head(status, False, "1.1", int(time()), JSON, size)
+        if not self.transport.is_closing():
+            self.transport.write(head + body)
+        await self._linger(linger_seconds)
 
-    async def _linger(self) -> None:
+    async def _linger(self, seconds: float = _LINGER_SECONDS) -> None:
         """Closing on a client that is still sending would cost it the reply."""
-        if not self._transport.is_closing():
-            self._transport.write_eof()
-        self._is_idle = True
-        self._loop.call_later(_LINGER_SECONDS, self.abort)
+        if not (self.transport.is_closing() or self._is_encrypted):  # TLS cannot close one way
+            self.transport.write_eof()
+        self.is_idle = True
+        self._loop.call_later(seconds, self.abort)
         while not self._lost.is_set():
             self._unread.clear()
             await self._arrive()
@@ -169,13 +193,13 @@ class Connection(asyncio.Protocol):
 
     async def _receive(self) -> Message:
         if not self._more:
-            if not (self._unread or self._transport.is_closing()):
-                self._transport.resume_reading()  # or its end would go unseen
+            if not (self._unread or self.transport.is_closing()):
+                self.transport.resume_reading()  # or its end would go unseen
             await self._lost.wait()
             return self._disconnect()
-        if self._owes_continue and not self._transport.is_closing():
+        if self._owes_continue and not self.transport.is_closing():
             self._owes_continue = False
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = b""
         if self._left or self._dechunker:
             if not self._unread:
@@ -212,12 +236,12 @@ class Connection(asyncio.Protocol):
                 self._keep_alive = False
             version = self._head.scope["http_version"]
             self._unsent_head, self._in_chunks = heads.reply_head(
-                message["status"], self._keep_alive, version, *message["headers"]
+                message["status"], self._keep_alive, version, int(time()), *message["headers"]
             )
             return
         if self._drained is not None:
             await self._drained
-        if self._bad_chunk or self._transport.is_closing():
+        if self._bad_chunk or self.transport.is_closing():
             return
         head, self._unsent_head, body = self._unsent_head, b"", message["body"]
         if self._head.scope["method"] == "HEAD":
@@ -226,9 +250,20 @@ class Connection(asyncio.Protocol):
             body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
             body += b"" if message.get("more_body") else b"0" + heads.END
         if len(body) <= _LARGEST_JOINED:
-            self._transport.write(head + body)
+            self.transport.write(head + body)
+        elif self._is_encrypted:
+            await self._encrypt(head, memoryview(body))
         else:
-            self._transport.writelines((head, body))
+            self.transport.writelines((head, body))
+
+    async def _encrypt(self, head: bytes, body: memoryview) -> None:
+        """In steps, since TLS would copy all of it at once, whether the client reads or not."""
+        self.transport.write(head)
+        for start in range(0, len(body), _LARGEST_ENCRYPTED):
+            await (self._drained or asyncio.sleep(0))
+            if self.transport.is_closing():
+                return
+            self.transport.write(body[start : start + _LARGEST_ENCRYPTED])
 
 
 def _resolve(future: asyncio.Future[None] | None) -> None:

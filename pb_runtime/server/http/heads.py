@@ -6,6 +6,7 @@ and again, so each one is parsed once, and what it gave is never changed.
 
 from __future__ import annotations
 
+from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -145,10 +146,11 @@ def _feed(parser: httptools.HttpRequestParser, data: bytes) -> None:
 
 @lru_cache(512)
 def reply_head(
-    status: int, keep_alive: bool, version: str, *headers: tuple[bytes, bytes]
+    status: int, keep_alive: bool, version: str, unix_time: int, *headers: tuple[bytes, bytes]
 ) -> tuple[bytes, bool]:
     """Also whether the body goes in chunks. No header holds a client's text."""
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), *map(b": ".join, headers)]
+    lines.append(b"date: " + formatdate(unix_time, usegmt=True).encode())
     if chunked := version == "1.1" and b"content-length" not in dict(headers):
         lines.append(b"transfer-encoding: chunked")
     if not keep_alive:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import orjson
 
+from pb_runtime.server.core import in_thread
 from pb_runtime.server.http import compression, documents
 from pb_runtime.server.http.documents import Document, member, objects
 from pb_runtime.server.http.exchange import JSON, HttpExchange, size_in
@@ -37,15 +38,17 @@ from pb_runtime.wire.codec import Response
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 
 _HEAD_SIZE = b"inference-header-content-length"
+# A larger tensor gets its block only once a quarter of it has come.
+_LARGEST_ON_TRUST = 1 << 20
 _BINARY = (b"content-type", b"application/octet-stream")
 # Stock clients write the id first, and it is all that differs from one request to the next.
 _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)",(?=")').match
 
 
 async def infer(exchange: HttpExchange, model: str, version: str) -> None:
-    core = exchange.core
-    size = await exchange.open_body()
+    core, body = exchange.core, exchange.body
     head_size = size_in(_HEAD_SIZE, exchange.headers.get(_HEAD_SIZE))
+    size = await exchange.open_body(head_size)
     number = parse_version(version) if version else -1
     request_id = ""
     if head_size == 0:
@@ -57,8 +60,8 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
                 f"inference header size should be in range (0, {size}), got: {head_size};"
                 " Inference-Header-Content-Length is larger than the body"
             )
-        exchange.admit_json(head_size)
-        head = exchange.take(head_size) or await exchange.read(head_size)
+        body.admit_json(head_size)
+        head = body.take(head_size) or await body.read(head_size)
         parse = _parse
         if head_size <= LONGEST_CACHED:
             parse = _parse_cached
@@ -95,17 +98,24 @@ def _take_input(exchange: HttpExchange, spec: Input) -> WireTensor | None:
     name, dtype, shape, nbytes, data, place = spec
     if data is not None or place is not None:
         return fetch(exchange.core, spec)
-    if nbytes <= INLINE_LIMIT and (data := exchange.take(nbytes)) is not None:
+    if nbytes <= INLINE_LIMIT and (data := exchange.body.take(nbytes)) is not None:
         return WireTensor(name, dtype, shape, nbytes, data)
     return None
 
 
 async def _read_input(exchange: HttpExchange, spec: Input) -> WireTensor:
     if spec.nbytes <= INLINE_LIMIT:
-        data = await exchange.read(spec.nbytes)
+        data = await exchange.body.read(spec.nbytes)
         return WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, data)
-    tensor, room = blank(exchange.core.engine.arena, spec)
-    await exchange.read_into(room)
+    arena = exchange.core.engine.arena
+    if spec.nbytes <= _LARGEST_ON_TRUST:
+        tensor, room = blank(arena.allocate(spec.nbytes), spec)
+    else:
+        arena.require_fit(spec.nbytes)
+        await exchange.body.wait_for(spec.nbytes // 4)
+        block = arena.take(spec.nbytes) or await in_thread(partial(arena.allocate, spec.nbytes))
+        tensor, room = blank(block, spec)
+    await exchange.body.read_into(room)
     return tensor
 
 
@@ -170,7 +180,7 @@ async def _read_raw(
             " it may have one variable dimension, or be a single BYTES element"
         )
     if declared.dtype == "BYTES":
-        spec = listed_input(name, "BYTES", (1,) * len(shape), [await exchange.read(size)])
+        spec = listed_input(name, "BYTES", (1,) * len(shape), [await exchange.body.read(size)])
     else:
         variable = size // (fixed * dtypes.ITEM_SIZE[declared.dtype] or 1)
         shape = tuple(variable if dim == -1 else dim for dim in shape)

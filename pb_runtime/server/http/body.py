@@ -1,0 +1,151 @@
+"""A request's body, read as its handler asks for it.
+
+A large tensor goes from the socket's chunks into its block. Nothing over a limit is gathered,
+and a size that is only declared costs the server nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, MutableMapping
+from functools import partial
+from typing import Any
+
+from pb_runtime.errors import Code, InferenceError
+from pb_runtime.server.core import Core, in_thread
+from pb_runtime.server.http.compression import Expander
+from pb_runtime.server.refusals import TooLarge, invalid
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+
+_STALL_SECONDS = 60.0
+_CHUNKS_IN_A_TURN = 16  # of those that have come already, before the loop serves others
+
+
+class Body:
+    __slots__ = ("_ahead", "_at", "_chunk", "_chunks", "_more", "_receive", "core")
+
+    def __init__(self, core: Core, receive: Receive) -> None:
+        self.core = core
+        self._receive = receive
+        self._chunk = b""
+        self._at = 0  # within the chunk
+        self._ahead: deque[bytes] | None = None  # the chunks that have come after it
+        self._chunks = 0
+        self._more = True
+
+    async def open(self, size: int | None, encoding: bytes, binary_from: int | None) -> int:
+        """Returns the size, once any compression is undone.
+
+        `size` is the declared one. Without `binary_from`, all of the body is JSON.
+        """
+        settings = self.core.settings
+        if size is not None and size > settings.max_input_size:
+            raise _too_large(settings.max_input_size)
+        if size is not None and encoding == b"identity":
+            self._chunk = await self._arrival()
+            return size
+        expander = None
+        if encoding != b"identity":
+            expander = Expander(encoding, min(settings.max_decoded_size, settings.max_input_size))
+        self._ahead, received, size = deque(), 0, 0
+        while self._more:
+            chunk = await self._arrival()
+            if (received := received + len(chunk)) > settings.max_input_size:
+                raise _too_large(settings.max_input_size)
+            if expander is not None:
+                chunk = await in_thread(partial(expander.feed, chunk, not self._more))
+            self._ahead.append(chunk)
+            size += len(chunk)
+            self.admit_json(size if binary_from is None else min(size, binary_from), "at least ")
+            if binary_from is not None:
+                self.core.engine.arena.require_fit(size - binary_from)
+        return size
+
+    def admit_json(self, size: int, about: str = "") -> None:
+        if size > (most := self.core.settings.max_decoded_size):
+            raise TooLarge(
+                f"the request's JSON has {about}{size} bytes, and the most is {most}; send tensors"
+                " as binary data, or raise --http-max-decoded-size"
+            )
+
+    def take(self, size: int) -> bytes | None:
+        """The next bytes, if all of them have come. It spares a small request a coroutine."""
+        start = self._at
+        if (end := start + size) > len(self._chunk):
+            return None
+        self._at = end
+        return self._chunk[start:end]
+
+    async def read(self, size: int) -> bytes:
+        parts: list[bytes] = []
+        while True:
+            parts.append(self._chunk[self._at : self._at + size])
+            self._at += len(parts[-1])
+            if not (size := size - len(parts[-1])):
+                return b"".join(parts)
+            await self._next_chunk()
+
+    async def wait_for(self, size: int) -> None:
+        """Until that many of the next bytes have come."""
+        if self._ahead is None:
+            self._ahead = deque()
+        if self._more:
+            await self._unless_stalled(self._gather(self._ahead, size))
+
+    async def read_into(self, room: memoryview) -> None:
+        await self._unless_stalled(self._fill(room))
+
+    async def _unless_stalled(self, reading: Awaitable[None]) -> None:
+        """A client that has stalled must not keep memory from the others."""
+        task = asyncio.ensure_future(reading)
+        try:
+            while not task.done():
+                latest = self._chunks
+                await asyncio.wait([task], timeout=_STALL_SECONDS)
+                if self._chunks == latest and not task.done():
+                    raise invalid(f"the request's body stopped coming for {_STALL_SECONDS:g} s")
+            task.result()
+        finally:
+            task.cancel()
+            del task, reading  # its error refers to this frame, and that cycle would pin a block
+
+    async def _gather(self, ahead: deque[bytes], size: int) -> None:
+        size -= len(self._chunk) - self._at + sum(map(len, ahead))
+        while size > 0:
+            ahead.append(await self._arrival())
+            size -= len(ahead[-1])
+
+    async def _fill(self, room: memoryview) -> None:
+        while True:
+            part = memoryview(self._chunk)[self._at : self._at + len(room)]
+            room[: len(part)] = part
+            self._at += len(part)
+            if not (room := room[len(part) :]):
+                return
+            await self._next_chunk()
+
+    async def _next_chunk(self) -> None:
+        if self._ahead and len(self._ahead) % _CHUNKS_IN_A_TURN == 0:
+            await asyncio.sleep(0)
+        self._chunk, self._at = self._ahead.popleft() if self._ahead else await self._arrival(), 0
+
+    async def _arrival(self) -> bytes:
+        if not self._more:
+            raise invalid("the request's body is shorter than its Content-Length")
+        message = await self._receive()
+        if message["type"] != "http.request":
+            raise InferenceError("the client disconnected", Code.CANCELLED)
+        self._chunks += 1
+        self._more = message.get("more_body", False)
+        chunk: bytes = message.get("body", b"")
+        return chunk
+
+
+def _too_large(most: int) -> TooLarge:
+    return TooLarge(
+        f"the request's body exceeds the maximum allowed value of {most} bytes;"
+        " raise --http-max-input-size"
+    )
