@@ -19,6 +19,7 @@ from pb_runtime.server.refusals import invalid, shown
 
 FORMATS = ("default", "ISO8601")
 
+_MOST_EARLIER = 64
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -33,6 +34,8 @@ class Logs(logging.Formatter):
             "log_verbose_level": 0,
             "log_format": "default",
         }
+        # A record waits in a queue, so it is written by the settings that held when it was made.
+        self._earlier: list[tuple[float, dict[str, Any]]] = []  # each with the time that it ended
         handler = logging.FileHandler(file) if file else logging.StreamHandler(sys.stderr)
         handler.setFormatter(self)
         handler.addFilter(self._wanted)
@@ -54,7 +57,8 @@ class Logs(logging.Formatter):
                 switch(changes, key)
             elif whole(changes, key) >> 32:
                 raise invalid(f"log_verbose_level must fit in 32 bits, and {value} does not")
-        self.settings.update(changes)
+        self._earlier = [*self._earlier[-_MOST_EARLIER:], (time.time(), self.settings)]
+        self.settings = {**self.settings, **changes}
         verbose = self.settings["log_verbose_level"]
         logging.getLogger("pb_runtime").setLevel(logging.DEBUG if verbose else logging.INFO)
 
@@ -63,16 +67,22 @@ class Logs(logging.Formatter):
         text = text.replace("\n", "\n    ")
         level = record.levelname[0] if record.levelno >= logging.INFO else "I"
         when = time.gmtime(record.created)
-        if self.settings["log_format"] == "ISO8601":
+        if self._settings_for(record)["log_format"] == "ISO8601":
             stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', when)} {level}"
         else:
             micros = int(record.created % 1 * 1e6)
             stamp = f"{level}{time.strftime('%m%d %H:%M:%S', when)}.{micros:06}"
         return f"{stamp} {record.process} {record.name}] {text}"
 
+    def _settings_for(self, record: logging.LogRecord) -> dict[str, Any]:
+        return next(
+            (then for ended, then in self._earlier if record.created < ended), self.settings
+        )
+
     def _wanted(self, record: logging.LogRecord) -> bool:
+        settings = self._settings_for(record)
         if record.levelno >= logging.ERROR:
-            return bool(self.settings["log_error"])
+            return bool(settings["log_error"])
         if record.levelno >= logging.WARNING:
-            return bool(self.settings["log_warning"])
-        return record.levelno < logging.INFO or bool(self.settings["log_info"])
+            return bool(settings["log_warning"])
+        return record.levelno < logging.INFO or bool(settings["log_info"])

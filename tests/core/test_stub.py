@@ -81,7 +81,7 @@ def test_a_runtime_that_is_never_closed_still_finalizes(tmp_path, ending):
 def test_a_stub_imports_no_host_code(runtime):
     names = [name.decode().split(".") for name in run(runtime, "modules")["names"]]
     ours = {name[1] for name in names if name[0] == "pb_runtime" and len(name) > 1}
-    assert {"arena", "wire"} <= ours <= {"arena", "wire", "gpu", "errors", "linux"}
+    assert {"arena", "wire"} <= ours <= {"arena", "wire", "gpu", "errors", "linux", "queues"}
     assert not {name[0] for name in names} & {"google", "grpc", "tritonclient", "rich", "asyncio"}
 
 
