@@ -133,38 +133,39 @@ class Pacing:
     def paced(self, work: Awaitable[Any]) -> Generator[Any, Any, Any]:
         """Await `work`, and suspend it between its steps while all that it sends for is paused.
 
-        A timeout of the model's may expire meanwhile, around a step that had finished in time.
-        So a cancellation waits for one more step, and is dropped if that step leaves its scope.
+        An `asyncio.timeout` may expire meanwhile, around a step that had finished in time. So a
+        cancellation waits for one more step, and is dropped if the timeout takes it back by then.
         """
         import asyncio
 
         steps, streams = work.__await__(), weakref.WeakSet[Pausable]()
         error: BaseException | None = None
-        cancel_again: Callable[[], None] | None = None
+        earlier: int | None = None  # while one waits: the task's cancellations before the pause
         while True:
             outer, self._sender.of_task = self._sender.of_task, streams
             try:
                 awaited = steps.send(None) if error is None else steps.throw(error)
             except StopIteration as end:
+                if earlier is not None and _cancellations() > earlier:
+                    raise asyncio.CancelledError from None
                 return end.value
             finally:
                 error, self._sender.of_task = None, outer
-            if cancel_again is not None:
-                cancel_again()
-                cancel_again = None
+            if earlier is not None and _cancellations() > earlier:
+                _cancel_again()
+            earlier = None
             try:
                 yield awaited
-            except BaseException as thrown:  # such as the task's cancellation
-                error = thrown
-                continue
-            try:
                 if _are_held(streams):
+                    earlier = _cancellations()
                     yield from self._suspend(streams).__await__()
+                    earlier = None
             except asyncio.CancelledError as cancelled:
-                cancel_again = _postpone(cancelled)
-                error = None if cancel_again else cancelled
+                # A timeout's has no message. anyio's have one, and must stay in their scope.
+                if earlier is None or cancelled.args or _cancellations() <= earlier:
+                    error, earlier = cancelled, None
             except BaseException as thrown:
-                error = thrown
+                error, earlier = thrown, None
 
     async def _suspend(self, streams: Collection[Pausable]) -> None:
         import asyncio
@@ -244,16 +245,13 @@ def _are_held(streams: Collection[Pausable]) -> bool:
     return held
 
 
-def _postpone(cancelled: BaseException) -> Callable[[], None] | None:
-    """What cancels the running task again, unless whoever cancelled it has taken that back."""
+def _cancellations() -> int:
+    """Of the running task. Python 3.10 does not count them, and has no `asyncio.timeout`."""
     task = sys.modules["asyncio"].current_task()
-    if not hasattr(task, "cancelling"):  # Python 3.10, whose timeouts do not cancel their task
-        return None
-    requests, arguments = task.cancelling(), cancelled.args
+    return task.cancelling() if hasattr(task, "cancelling") else 0
 
-    def cancel_again() -> None:
-        if task.cancelling() >= requests:
-            task.uncancel()
-            task.cancel(*arguments)
 
-    return cancel_again
+def _cancel_again() -> None:
+    task = sys.modules["asyncio"].current_task()
+    task.uncancel()
+    task.cancel()

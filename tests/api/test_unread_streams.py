@@ -88,6 +88,17 @@ async def execute(requests):
     async with asyncio.timeout(1 if requests[0].request_id() else None):
         await generate(requests[0])
 """,
+    "gives_up_on_children": """
+async def execute(requests):
+    async def step(turn):
+        is_over = next(turn, "end") == "end"
+        await asyncio.sleep(0)
+        return is_over
+    async with asyncio.timeout(1 if requests[0].request_id() else None):
+        turn = steps(requests[0])
+        while not await asyncio.create_task(step(turn)):
+            pass
+""",
     "iterative": """
 turns = {}
 def execute(requests):
@@ -185,7 +196,7 @@ def test_a_slow_reader_beside_a_silent_stream_loses_nothing(runtime, model):
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="it has no asyncio.timeout")
 def test_a_pause_outlasts_the_timeout_of_a_step_but_not_that_of_the_stream(runtime):
     streams = {}
-    for model in ("times_its_steps", "gives_up"):
+    for model in ("times_its_steps", "gives_up", "gives_up_on_children"):
         busy = runtime.stream(model, x(1 << 30, 1))
         streams[model] = runtime.stream(model, x(1000, 1), request_id=next(names))
         until = time.monotonic() + 1.5
@@ -193,8 +204,9 @@ def test_a_pause_outlasts_the_timeout_of_a_step_but_not_that_of_the_stream(runti
             next(busy)
         busy.close()
     assert indexes(streams["times_its_steps"]) == list(range(1000))
-    with fails("TimeoutError"):
-        indexes(streams["gives_up"])
+    for model in ("gives_up", "gives_up_on_children"):
+        with fails("TimeoutError"):
+            indexes(streams[model])
 
 
 def test_a_stream_that_waits_for_its_turn_is_bounded(runtime, monkeypatch):
