@@ -63,6 +63,7 @@ def server(tmp_path_factory):
     for name, data in files.items():
         (folder / name).write_bytes(data)
     with Server(root, "--allow-grpc=false", "--http-header-forward-pattern=x-user") as started:
+        (folder / "bom").write_text("labels are read at the load, so this edit changes no answer")
         yield started
 
 
