@@ -19,6 +19,7 @@ from pb_runtime.server.metrics import CONTENT_TYPE, Exporter
 
 _BACKLOG = 2048
 _HANDSHAKE_SECONDS = 10.0
+_SHUTDOWN_SECONDS = 24 * 3600.0  # it includes the time that a slow client takes to read its reply
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class HttpListener:
             backlog=_BACKLOG,
             ssl=self._tls,
             ssl_handshake_timeout=_HANDSHAKE_SECONDS if self._tls else None,
+            ssl_shutdown_timeout=_SHUTDOWN_SECONDS if self._tls else None,
         )
 
     async def stop(self, seconds: float) -> None:

@@ -18,9 +18,9 @@ _LARGEST_ON_LOOP = 16 * 1024
 class Expander:
     def __init__(self, encoding: bytes, most: int) -> None:
         self._name = shown(encoding.decode("latin-1"))
-        if encoding.lower() not in _WINDOW_BITS:
+        if encoding not in _WINDOW_BITS:
             raise invalid(f"unsupported Content-Encoding {self._name}; use gzip or deflate")
-        self._stream = zlib.decompressobj(_WINDOW_BITS[encoding.lower()])
+        self._stream = zlib.decompressobj(_WINDOW_BITS[encoding])
         self._most = self._left = most
 
     def feed(self, data: bytes, is_last: bool) -> bytes:

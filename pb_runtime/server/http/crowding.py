@@ -18,6 +18,7 @@ from pb_runtime.arena.arena import Arena
 from pb_runtime.server.refusals import log
 
 STALL_SECONDS = 30.0
+_IDLE_SECONDS = 1.0  # a connection that has been quiet for less may be about to send
 _SWEEP_SECONDS = 1.0
 _KEPT_DESCRIPTORS = 256  # for stubs, the arena and model files; at most a quarter of all
 _CLOSED_AT_ONCE = 16  # one in this many connections, so that looking through them is rare
@@ -78,7 +79,7 @@ class Crowd:
         quiet = {}
         for client in self.clients:
             seconds, is_stalled, has_unsent = traffic_of(client)
-            if is_stalled or (client.is_idle and not has_unsent):
+            if is_stalled or (client.is_idle and not has_unsent and seconds >= _IDLE_SECONDS):
                 quiet[client] = seconds
         idlest = sorted(quiet, key=quiet.__getitem__, reverse=True)
         why = f"were idle while few of the {self._limit} file descriptors were left"

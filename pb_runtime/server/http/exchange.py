@@ -52,7 +52,8 @@ class HttpExchange:
     def open_body(self, binary_from: int | None = None) -> Awaitable[int]:
         """As `Body.open`."""
         size = size_in(b"content-length", self.headers.get(b"content-length"))
-        return self.body.open(size, self.headers.get(b"content-encoding", b"identity"), binary_from)
+        encoding = self.headers.get(b"content-encoding", b"identity").lower()
+        return self.body.open(size, encoding, binary_from)
 
     async def document(self) -> documents.Document:
         """The whole body as a JSON object. An empty one counts as {}."""
