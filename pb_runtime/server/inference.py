@@ -23,7 +23,7 @@ from pb_runtime.wire.tensor import WireTensor
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-\S{2,}")
 
 
-def fetch(core: Core, spec: Input) -> WireTensor:
+async def fetch(core: Core, spec: Input) -> WireTensor:
     """The tensor of an input that the request's head holds, or that lies in a region."""
     if spec.place is not None:
         region = core.regions.find(spec.place, spec.name)
@@ -55,7 +55,9 @@ def forwarded(
     return encode_parameters(parameters)
 
 
-def make_request(plan: RequestPlan, model: str, version: int, tensors: list[WireTensor]) -> Request:
+async def make_request(
+    plan: RequestPlan, model: str, version: int, tensors: list[WireTensor]
+) -> Request:
     for tensor in tensors:
         if tensor.dtype == "BYTES":
             check_strings(tensor)
@@ -90,7 +92,7 @@ class Inference:
         except NeedsStream as error:
             raise restate(error, _NEEDS_STREAM.format(face, request.model_name)) from None
 
-    def take(self) -> Response:
+    async def take(self) -> Response:
         """An output that has a place is in its region by now, and here only to be described."""
         response = self.call.take()
         if self.plan.reworked:

@@ -12,7 +12,7 @@ from pb_runtime.repository import config_to_proto
 from pb_runtime.server import admin
 from pb_runtime.server.admin import Document
 from pb_runtime.server.core import Core
-from pb_runtime.server.grpc.messages import plain
+from pb_runtime.server.grpc.plans import plain
 from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.plan import switch
 from pb_runtime.server.refusals import invalid

@@ -22,21 +22,23 @@ _MOST_OPEN = 10_000
 
 
 async def infer(core: Core, rpc: Rpc) -> bytes:
-    inference = _start(core, messages.split(rpc.message or b""), rpc.headers, False)
+    inference = await _start(core, messages.split(rpc.message or b""), rpc.headers, False)
     rpc.message = None  # its tensors are in the arena now
     try:
         await core.engine.wait_async(inference.call)
     except BaseException:
         inference.call.close()
         raise
-    response = inference.take()
+    response = await inference.take()
     if response.error is not None:
         raise restate(response.error)
     return messages.encode(inference, response)
 
 
-def _start(core: Core, parts: messages.Parts, headers: dict[str, Any], streamed: bool) -> Inference:
-    plan, request = messages.decode(core, parts)
+async def _start(
+    core: Core, parts: messages.Parts, headers: dict[str, Any], streamed: bool
+) -> Inference:
+    plan, request = await messages.decode(core, parts)
     request.is_decoupled = streamed
     if "traceparent" in headers:
         add_trace_context(request, headers["traceparent"], headers.get("tracestate", ""))
@@ -90,15 +92,15 @@ class _CallStream:
             message = await self._rpc.read()
             if message is None:
                 return
-            self._accept(message)
+            await self._accept(message)
             del message  # or an idle stream would keep its last request
 
-    def _accept(self, message: bytes) -> None:
+    async def _accept(self, message: bytes) -> None:
         request_id, inference, before = "", None, self._last_in_order
         try:
             parts = messages.split(message)
             request_id = parts[0]
-            inference = _start(self._core, parts, self._rpc.headers, True)
+            inference = await _start(self._core, parts, self._rpc.headers, True)
         except Exception as error:
             job = self._refuse(restate(expected(error)), request_id, before)
         else:
@@ -124,7 +126,7 @@ class _CallStream:
             await before
         while True:
             await self._core.engine.wait_async(inference.call)
-            response = inference.take()
+            response = await inference.take()
             if response.error is not None:
                 await self._write_error(response.error, inference.request.request_id, response.last)
             elif not response.empty or inference.plan.empty_final_response:

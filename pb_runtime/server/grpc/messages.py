@@ -9,7 +9,6 @@ left repeats from request to request, and goes through a cache.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -18,26 +17,18 @@ from google.protobuf.message import DecodeError
 
 from pb_runtime.request import Request
 from pb_runtime.server.core import Core
+from pb_runtime.server.grpc.plans import malformed, plan_of
 from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.inference import Inference, fetch, make_request
 from pb_runtime.server.plan import (
     CACHED_PLANS,
     LONGEST_CACHED,
-    Input,
     RequestPlan,
     Shape,
-    check_layout,
-    make_output,
-    make_plan,
-    parse_version,
-    place_of,
-    sized_input,
 )
 from pb_runtime.server.refusals import invalid
-from pb_runtime.server.values import listed_input
 from pb_runtime.tensors import from_bytes
 from pb_runtime.wire.codec import Response
-from pb_runtime.wire.dtypes import ITEM_SIZE
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
 
 # The first byte of a field: its number, and 2 for "has a length".
@@ -48,12 +39,6 @@ _STREAMED_RESPONSE = 2 << 3 | 2
 _MOST_FIELDS = 100_000
 
 _LAYOUT = attrgetter("name", "dtype", "shape")
-_CONTENTS = {
-    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
-    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
-    **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64")},
-    "BYTES": "bytes_contents",
-}
 
 Parts = tuple[str, bytes, list[memoryview]]  # the id, the other fields, and the raw contents
 
@@ -66,7 +51,7 @@ def split(message: bytes) -> Parts:
             parsed.DiscardUnknownFields()
             parts = _split(parsed.SerializeToString())
     except (DecodeError, UnicodeDecodeError) as error:
-        raise _malformed(error) from None
+        raise malformed(error) from None
     if parts is None:
         raise invalid(f"the request has more than {_MOST_FIELDS} inputs, outputs and parameters")
     return parts
@@ -107,72 +92,19 @@ def _read_varint(message: bytes, at: int) -> tuple[int, int]:
     raise IndexError
 
 
-def decode(core: Core, parts: Parts) -> tuple[RequestPlan, Request]:
+async def decode(core: Core, parts: Parts) -> tuple[RequestPlan, Request]:
     request_id, head, raws = parts
-    parse = _parse_cached if len(head) <= LONGEST_CACHED else _parse
-    plan, model, version = parse(head, tuple(map(len, raws)))
+    plan, model, version = await plan_of(head, tuple(map(len, raws)))
     arena, contents = core.engine.arena, iter(raws)
     tensors = [
         from_bytes(arena, spec.name, spec.dtype, spec.shape, next(contents))
         if spec.data is None and spec.place is None
-        else fetch(core, spec)
+        else await fetch(core, spec)
         for spec in plan.inputs
     ]
-    request = make_request(plan, model, version, tensors)
+    request = await make_request(plan, model, version, tensors)
     request.request_id = request_id
     return plan, request
-
-
-def _parse(head: bytes, raw_sizes: tuple[int, ...]) -> tuple[RequestPlan, str, int]:
-    try:
-        message = service_pb2.ModelInferRequest.FromString(head)
-    except DecodeError as error:
-        raise _malformed(error) from None
-    model, sizes = message.model_name, list(reversed(raw_sizes))
-    inputs = [_parse_input(model, entry, sizes, bool(raw_sizes)) for entry in message.inputs]
-    if sizes:
-        raise invalid(f"{len(sizes)} of the raw_input_contents for model '{model}' have no input")
-    outputs = [make_output(each.name, plain(each.parameters), True) for each in message.outputs]
-    plan = make_plan(inputs, outputs, plain(message.parameters))
-    return plan, model, parse_version(message.model_version)
-
-
-_parse_cached = lru_cache(CACHED_PLANS)(_parse)
-
-
-def _parse_input(model: str, entry: Any, sizes: list[int], is_raw: bool) -> Input:
-    name, dtype = entry.name, entry.datatype
-    shape = check_layout(name, dtype, list(entry.shape))
-    place = place_of(name, plain(entry.parameters))
-    if (place or is_raw) and entry.contents.ListFields():
-        raise invalid(
-            "contents field must not be specified when using raw_input_contents or shared memory"
-            f" for '{name}' for model '{model}'"
-        )
-    if place:
-        return sized_input(model, name, dtype, shape, place.nbytes, place)
-    if is_raw:
-        if not sizes:
-            raise invalid(f"raw_input_contents has no entry for '{name}' for model '{model}'")
-        return sized_input(model, name, dtype, shape, sizes.pop())
-    if dtype not in _CONTENTS:
-        raise invalid(f"input '{name}' is {dtype}, which can be sent only in raw_input_contents")
-    values = list(getattr(entry.contents, _CONTENTS[dtype]))
-    if dtype != "BYTES":
-        sized_input(model, name, dtype, shape, len(values) * ITEM_SIZE[dtype])
-    return listed_input(name, dtype, shape, values)
-
-
-def plain(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A map of parameter messages as Python values. One that holds nothing is None."""
-    return {
-        key: next((value for _, value in parameter.ListFields()), None)
-        for key, parameter in sorted(parameters.items())
-    }
-
-
-def _malformed(error: Exception) -> Exception:
-    return invalid(f"the request is not a ModelInferRequest: {error}")
 
 
 def encode(inference: Inference, response: Response, streamed: bool = False) -> bytes:

@@ -40,7 +40,7 @@ async def generate(exchange: HttpExchange, model: str, version: str) -> None:
     try:
         while len(answers) < 2:
             await exchange.core.engine.wait_async(inference.call)
-            response = inference.take()
+            response = await inference.take()
             if response.error is not None:
                 return await exchange.fail(response.error)
             if not response.empty:
@@ -64,7 +64,7 @@ async def generate_stream(exchange: HttpExchange, model: str, version: str) -> N
     call, send, wait = inference.call, exchange.send, exchange.core.engine.wait_async
     try:
         await wait(call)
-        response = inference.take()
+        response = await inference.take()
         status = 200 if response.error is None else status_of(response.error)
         headers = list(_EVENT_STREAM)
         await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -73,7 +73,7 @@ async def generate_stream(exchange: HttpExchange, model: str, version: str) -> N
             events = [_events(inference, response, characters)]
             size = len(events[0])
             while call.ready and len(events) < _MOST_EVENTS_AT_ONCE and size < _MOST_BYTES_AT_ONCE:
-                response = inference.take()
+                response = await inference.take()
                 events.append(_events(inference, response, characters))
                 size += len(events[-1])
             body = b"".join(events)
@@ -82,7 +82,7 @@ async def generate_stream(exchange: HttpExchange, model: str, version: str) -> N
                 return
             # A model that is always ahead must not keep the loop to itself.
             await (asyncio.sleep(0) if call.ready else wait(call))
-            response = inference.take()
+            response = await inference.take()
     except OSError:
         return  # how some ASGI servers say that the client has gone
     finally:
@@ -104,7 +104,7 @@ async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
         elif key != "parameters" and value is not None:
             parameters[key] = value
     plan = make_plan(inputs, [], parameters, request_id)
-    request = make_request(plan, name, number, [fetch(core, spec) for spec in inputs])
+    request = await make_request(plan, name, number, [await fetch(core, spec) for spec in inputs])
     request.is_decoupled = True
     try:
         return exchange.start(plan, request)

@@ -73,13 +73,13 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
         tensors = []
         for spec in plan.inputs:
             tensors.append(_take_input(exchange, spec) or await _read_input(exchange, spec))
-    request = make_request(plan, model, number, tensors)
+    request = await make_request(plan, model, number, tensors)
     request.request_id = plan.request_id or request_id
     del tensors  # the request is their one owner
     inference = exchange.start(plan, request)
     try:
         await core.engine.wait_async(inference.call)
-        response = inference.take()
+        response = await inference.take()
         if response.error is not None:
             return await exchange.fail(response.error)
         parts = _encode(inference, response)
@@ -94,16 +94,18 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
 
 
 def _take_input(exchange: HttpExchange, spec: Input) -> WireTensor | None:
-    """Unless it must be read from the connection."""
+    """A small binary one, if all of it has come. That spares it a coroutine."""
     name, dtype, shape, nbytes, data, place = spec
     if data is not None or place is not None:
-        return fetch(exchange.core, spec)
+        return None
     if nbytes <= INLINE_LIMIT and (data := exchange.body.take(nbytes)) is not None:
         return WireTensor(name, dtype, shape, nbytes, data)
     return None
 
 
 async def _read_input(exchange: HttpExchange, spec: Input) -> WireTensor:
+    if spec.data is not None or spec.place is not None:
+        return await fetch(exchange.core, spec)
     if spec.nbytes <= INLINE_LIMIT:
         data = await exchange.body.read(spec.nbytes)
         return WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, data)
