@@ -10,7 +10,15 @@ CONDA_PYTHONS ?= 3.10 3.15
 # The tests that need no extra.
 CORE_TESTS := $(addprefix tests/,api arena core repository scheduling wire)
 
-.PHONY: test test-conda test-installs test-cupy test-gpu test-examples test-ray
+# Makes an environment of conda-forge's packages in the target's folder.
+define CONDA_CREATE
+@command -v micromamba >/dev/null || \
+	{ echo "this target needs micromamba on PATH, to install from conda-forge" >&2; exit 1; }
+rm -rf $(@D)
+micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge
+endef
+
+.PHONY: test test-conda test-installs test-clients test-cupy test-gpu test-examples test-ray
 .PHONY: lint demo bench chaos soak fuzz
 
 # A file's tests share their runtimes, so each file stays on one worker.
@@ -28,6 +36,10 @@ test-conda: $(CONDA_PYTHONS:%=$(VENV)/conda-%/.core)
 
 test-installs: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 -m installs tests/packaging $(ARGS)
+
+test-clients: $(VENV)/.dev $(VENV)/clients/.installed
+	PATH="$(abspath $(VENV))/clients/bin:$$PATH" NODE_PATH=$(abspath $(VENV))/clients/js/node_modules \
+		$(BIN)/python -m pytest -m clients tests/clients $(ARGS)
 
 # CuPy is half a GiB, and the other tests show that nothing needs it, so it lies apart.
 test-cupy: $(VENV)/.dev $(VENV)/.cupy
@@ -73,13 +85,15 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	@touch $@ $(VENV)/.runtime
 
 $(VENV)/conda-%/.core: pyproject.toml | $(BIN)/python
-	@command -v micromamba >/dev/null || \
-		{ echo "make test-conda needs micromamba on PATH, to install conda-forge's Pythons" >&2; exit 1; }
-	rm -rf $(@D)
-	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels \
-		--channel conda-forge python=$* pip
+	$(CONDA_CREATE) python=$* pip
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --root-user-action=ignore \
 		--only-binary=:all: --editable . hypothesis ml_dtypes pytest pytest-timeout pytest-xdist
+	@touch $@
+
+$(VENV)/clients/.installed: | $(BIN)/python
+	$(CONDA_CREATE) grpcurl nodejs
+	PATH="$(abspath $(@D))/bin:$$PATH" npm install --silent --prefix $(@D)/js \
+		@grpc/grpc-js@1 @grpc/proto-loader@0.8
 	@touch $@
 
 $(VENV)/.cupy: | $(BIN)/python

@@ -77,6 +77,10 @@ class NeedsStream(InferenceError):
     _default_code = Code.UNSUPPORTED
 
 
+class QueueFull(InferenceError):
+    _default_code = Code.UNAVAILABLE
+
+
 class MissingInput(InferenceError):
     _default_code = Code.INVALID_ARG
 

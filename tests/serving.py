@@ -136,6 +136,12 @@ class Server:
         return True
 
 
+def serve_after(setup):
+    """The command of a server that first runs those statements."""
+    program = f"{setup}; import runpy; runpy.run_module('pb_runtime', run_name='__main__')"
+    return (sys.executable, "-c", program, "serve")
+
+
 def client_module(protocol):
     return import_module(f"tritonclient.{protocol}")
 
@@ -152,6 +158,15 @@ def tensors(protocol, arrays):
 
 def refused(phrase):
     return pytest.raises(InferenceServerException, match=phrase)
+
+
+def make_certificate(folder):
+    """The paths of a key, and of a certificate for loopback that it has signed itself."""
+    key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    more = ["-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost", "-keyout", key]
+    subprocess.run([*make.split(), *more, "-out", certificate], check=True, capture_output=True)
+    return key, certificate
 
 
 def free_port():

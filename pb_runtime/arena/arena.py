@@ -224,7 +224,7 @@ class Arena:
         return ArenaFull(
             f"the arena has no room for {size:,} bytes: {used:,} of its {self.limit:,} are in use"
             f" and {self._reserve:,} are kept for messages; drop results and tensors that are no"
-            " longer needed, or raise arena_limit"
+            " longer needed, or raise arena_limit (the server's --arena-limit)"
         )
 
     def _take_cold(self, size: int) -> tuple[Segment, int]:

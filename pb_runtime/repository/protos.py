@@ -32,6 +32,12 @@ def service_messages() -> SimpleNamespace:
         return _build_messages("service_pb2")
 
 
+def messages_of(schema: bytes) -> SimpleNamespace:
+    """The message classes of a serialized FileDescriptorProto, by name."""
+    file = _pool().AddSerializedFile(schema)
+    return SimpleNamespace(**_build_classes(file.message_types_by_name))
+
+
 @functools.cache
 def _pool() -> Any:
     from google.protobuf.descriptor_pool import DescriptorPool
@@ -41,8 +47,7 @@ def _pool() -> Any:
 
 @functools.cache
 def _build_messages(module: str) -> SimpleNamespace:
-    file = _pool().AddSerializedFile(_read_schema(module))
-    return SimpleNamespace(**_build_classes(file.message_types_by_name))
+    return messages_of(_read_schema(module))
 
 
 def _build_classes(descriptors: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
+from pb_runtime.errors import DeadlineExceeded, QueueFull
 from pb_runtime.loop.timers import Timer, Timers
 from pb_runtime.repository import Config
 from pb_runtime.request import Request
@@ -18,11 +18,11 @@ from pb_runtime.request import Request
 _Key = tuple[int, bool]
 
 
-def queue_full(request: Request, size: int) -> InferenceError:
-    return InferenceError(
+def queue_full(request: Request, size: int, is_configured: bool = False) -> QueueFull:
+    limit = "its config's max_queue_size" if is_configured else "the server's --max-queue-size"
+    return QueueFull(
         f"{request.label}Exceeds maximum queue size: {size} requests are waiting"
-        f" for model '{request.model_name}'",
-        Code.UNAVAILABLE,
+        f" for model '{request.model_name}'; see {limit}"
     )
 
 
@@ -54,7 +54,7 @@ class RequestQueue:
         if len(self.places) >= (most := policy.get("max_queue_size") or self._limit):
             waiting = sum(len(self._lines.get((level, late), ())) for late in (False, True))
             if waiting >= most:
-                raise queue_full(request, waiting)
+                raise queue_full(request, waiting, bool(policy.get("max_queue_size")))
         timeout = policy.get("default_timeout_microseconds", 0)
         if request.timeout and policy.get("allow_timeout_override"):
             timeout = min(timeout or request.timeout, request.timeout)

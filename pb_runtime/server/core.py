@@ -9,7 +9,9 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
 from pb_runtime.engine import Engine
+from pb_runtime.errors import InferenceError
 from pb_runtime.loop.threads import in_background
+from pb_runtime.server.refusals import LIMITS
 from pb_runtime.server.regions import Regions
 from pb_runtime.server.settings import Settings
 from pb_runtime.snapshots import ModelInfo
@@ -33,8 +35,14 @@ class Core:
         self.logs = logs  # None where logging belongs to someone else's app
         self.stopping = asyncio.Event()
         self.declined: set[str] = set()  # models that a client asked for, and was refused
-        self.dropped_connections = Counter(descriptors=0, stalled=0)  # by reason
+        self.dropped_connections = Counter(descriptors=0, stalled=0, protocol=0)  # by reason
+        self.refusals = Counter(dict.fromkeys(LIMITS.values(), 0))  # by limit
         self._owner = owner  # a Runtime closes when it is dropped
+
+    def count_refusal(self, error: InferenceError) -> None:
+        """Call it with each error that a client is sent."""
+        if limit := LIMITS.get(type(error)):
+            self.refusals[limit] += 1
 
     def model(self, name: str, version: int = -1) -> ModelInfo:
         self.engine.require_open()

@@ -86,7 +86,11 @@ class Exporter:
         text = "Log records that were dropped, because the log could not keep up"
         ours.append(family := Metric("pb_log_records_dropped", text, "counter"))
         family.add_sample(family.name, {}, dropped_records())
-        text = "HTTP connections that were closed to make room for others"
+        text = "Requests that were refused for one of the server's limits"
+        ours.append(family := Metric("pb_requests_refused", text, "counter"))
+        for limit, count in self._core.refusals.items():
+            family.add_sample(family.name, {"limit": limit}, count)
+        text = "Connections and gRPC calls that the server ended, to protect its other clients"
         ours.append(family := Metric("pb_connections_dropped", text, "counter"))
         for reason, count in self._core.dropped_connections.items():
             family.add_sample(family.name, {"reason": reason}, count)

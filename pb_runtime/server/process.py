@@ -25,18 +25,13 @@ from pb_runtime.engine import Engine
 from pb_runtime.errors import InferenceError
 from pb_runtime.options import Options
 from pb_runtime.server.core import Core, in_thread, outcome
+from pb_runtime.server.crowding import Crowd, raise_descriptor_limit
 from pb_runtime.server.heap import keep_while_busy, trim_when_idle
 from pb_runtime.server.http.app import HttpApp
-from pb_runtime.server.http.crowding import Crowd, raise_descriptor_limit
-from pb_runtime.server.listeners import (
-    Address,
-    GrpcListener,
-    GrpcOptions,
-    HttpListener,
-    Listener,
-    metrics_app,
-)
+from pb_runtime.server.http.exchange import App
+from pb_runtime.server.listeners import grpc_port, http_port, metrics_app
 from pb_runtime.server.logs import Logs
+from pb_runtime.server.ports import Address, Port
 from pb_runtime.server.refusals import log, text_of
 from pb_runtime.server.settings import Settings
 
@@ -58,7 +53,7 @@ class Launch:
     grpc: Address | None
     metrics: Address | None
     http_tls: ssl.SSLContext | None
-    grpc_options: GrpcOptions
+    grpc_tls: ssl.SSLContext | None
     latency_metrics: bool
     exit_on_error: bool
     exit_seconds: float
@@ -76,7 +71,7 @@ class _Process:
     def __init__(self, core: Core, launch: Launch) -> None:
         self._core = core
         self._launch = launch
-        self._listening: list[Listener] = []
+        self._listening: list[Port] = []
         self._crowd = Crowd(core.engine.arena, core.dropped_connections)
         self._signalled_at = 0.0
         self._poller = core.engine.poller(launch.poll_seconds) if launch.poll_seconds else None
@@ -120,31 +115,30 @@ class _Process:
             signal.signal(number, on_signal)
 
     async def _serve(self) -> None:
-        listeners = self._bind()
+        ports = self._bind()
         await self._load()
         if self._poller:
             self._poller.start()
-        for name, listener in listeners.items():
-            await listener.start()
-            self._listening.append(listener)
-            log.info("Started %s at %s", name, listener.where)
+        for name, port in ports.items():
+            port.start()
+            self._listening.append(port)
+            log.info("Started %s at %s", name, port.where)
         gc.freeze()  # or each full collection walks every module, in the middle of some request
         gc.set_threshold(10_000)  # a few dozen open requests pass the usual one, and are no garbage
         await asyncio.gather(trim_when_idle(), self._crowd.drop_stalled())
 
-    def _bind(self) -> dict[str, Listener]:
-        core, launch = self._core, self._launch
-        listeners: dict[str, Listener] = {}
+    def _bind(self) -> dict[str, Port]:
+        core, launch, crowd = self._core, self._launch, self._crowd
+        ports: dict[str, Port] = {}
         if launch.grpc:
-            listeners["GRPCInferenceService"] = GrpcListener(core, launch.grpc, launch.grpc_options)
+            ports["GRPCInferenceService"] = grpc_port(core, launch.grpc, crowd, launch.grpc_tls)
         if launch.http:
-            listeners["HTTPService"] = HttpListener(
-                HttpApp(core), launch.http, self._crowd, launch.http_tls
-            )
+            app: App = HttpApp(core)
+            ports["HTTPService"] = http_port(core, app, launch.http, crowd, launch.http_tls)
         if launch.metrics:
             app = metrics_app(core, launch.latency_metrics)
-            listeners["Metrics Service"] = HttpListener(app, launch.metrics, self._crowd)
-        return listeners
+            ports["Metrics Service"] = http_port(core, app, launch.metrics, crowd)
+        return ports
 
     async def _load(self) -> None:
         found = list(self._core.engine.discover(allow_empty=True))
@@ -169,6 +163,6 @@ class _Process:
         if self._poller:
             self._poller.stop()
         await asyncio.wait([drained], timeout=until(_DRAINED))
-        # This fails what is still open, which the listeners are still there to report.
+        # This fails what is still open, which the ports are still there to report.
         await in_thread(partial(self._core.engine.close, until(_CLOSED)))
         await asyncio.wait([drained], timeout=until(1))

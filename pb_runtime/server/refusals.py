@@ -4,16 +4,50 @@ from __future__ import annotations
 
 import reprlib
 
-from pb_runtime.errors import Code, InferenceError
+from pb_runtime.errors import ArenaFull, Code, InferenceError, QueueFull
 from pb_runtime.log import get_log
 
 log = get_log("pb_runtime.server")
 
 
-class TooLarge(InferenceError):
-    """A request is over one of the stated limits."""
+class OverLimit(InferenceError):
+    """One of the server's own limits is reached."""
+
+    _default_code = Code.UNAVAILABLE
+
+
+class TooLarge(OverLimit):
+    """The request itself is over one."""
 
     _default_code = Code.INVALID_ARG
+
+
+class InputTooLarge(TooLarge): ...
+
+
+class DecodedTooLarge(TooLarge): ...
+
+
+class HeadersTooLarge(TooLarge): ...
+
+
+class TooMuchUnread(OverLimit): ...
+
+
+class TooDeep(InferenceError):
+    _default_code = Code.INVALID_ARG
+
+
+# The name under which the metrics count each kind of refusal: that of its flag, if it has one.
+LIMITS: dict[type[InferenceError], str] = {
+    InputTooLarge: "http-max-input-size",
+    DecodedTooLarge: "http-max-decoded-size",
+    TooDeep: "max-json-depth",
+    QueueFull: "max-queue-size",
+    ArenaFull: "arena-limit",
+    HeadersTooLarge: "headers",
+    TooMuchUnread: "unread-replies",
+}
 
 
 def invalid(message: str) -> InferenceError:

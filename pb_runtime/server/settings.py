@@ -24,6 +24,19 @@ class Access:
 
 
 @dataclass(frozen=True)
+class KeepaliveSettings:
+    """Of a gRPC connection, in seconds. The defaults are gRPC's own."""
+
+    time: float = 2 * 3600  # of silence, after which we ping
+    timeout: float = 20  # for the answer
+    permit_without_calls: bool = False  # our pings, and the client's
+    ping_interval: float = 300  # the least between a client's pings, while no message moves
+    ping_strikes: int = 2  # pings that may come sooner; 0 for any number
+    age: float = 0  # 0 for no limit
+    age_grace: float = 0  # for the calls that are open at that age; 0 for no limit
+
+
+@dataclass(frozen=True)
 class Settings:
     name: str = "triton"
     # Each of these is the reason that a client is given, or "" where the feature is on.
@@ -36,5 +49,7 @@ class Settings:
     max_json_depth: int = 100
     http: Access = Access()
     grpc: Access = Access()
+    keepalive: KeepaliveSettings = KeepaliveSettings()
+    grpc_compression_level: int = 0  # zlib's, for replies; 0 for none
     # ASGI promises `bytes` to servers and middleware. Our own connections also take a view.
     sends_views: bool = False

@@ -92,7 +92,7 @@ def test_the_core_loads_configs_and_brings_no_grpcio(wheel, tmp_path, pins):
     assert 'did you mean "max_batch_size"?' in misspelt["errors"][0]["message"]
 
     refusal = run("serve", f"--model-repository={models}").stderr
-    assert "grpc" in refusal
+    assert "ngh2" in refusal
     assert "pip install 'pb-runtime[server]'" in refusal
 
 

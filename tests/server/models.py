@@ -32,6 +32,12 @@ def write_echo(root, name="echo"):
     return write_model(root, name, source(ECHO), _FLOATS)
 
 
+def write_large(root):
+    """Answers with 20 MiB, whatever it is asked."""
+    answer = 'def answer(request): return {"Y": np.ones(20 << 20, np.uint8)}'
+    write_model(root, "large", source(answer))
+
+
 def write_held(root):
     """Echoes once its folder has `open`, or notes there that it was cancelled."""
     answer = """

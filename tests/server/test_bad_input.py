@@ -252,9 +252,3 @@ def test_bad_grpc_is_an_invalid_argument(server, data, phrase):
         channel.unary_unary(GRPC_INFER)(data)
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert phrase in caught.value.details()
-
-
-def test_a_compressed_grpc_message_has_the_same_limit(server):
-    with grpc.insecure_channel(server.grpc) as channel, pytest.raises(grpc.RpcError) as caught:
-        channel.unary_unary(GRPC_INFER)(bytes(33 << 20), compression=grpc.Compression.Gzip)
-    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED

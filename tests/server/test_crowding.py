@@ -4,7 +4,6 @@ import gzip
 import json
 import resource
 import socket
-import sys
 import time
 from contextlib import ExitStack, closing
 from http.client import HTTPResponse
@@ -13,34 +12,25 @@ import numpy as np
 import pytest
 
 from server import models
-from serving import PATIENCE, Server, tensors
-from support import wait_until, write_model
+from serving import PATIENCE, Server, serve_after, tensors
+from support import wait_until
 
 MIB = 1 << 20
 ARENA = 64 * MIB
-LARGE = """
-def execute(requests):
-    return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.ones(20 << 20, np.uint8))])]
-"""
 ASKS_FOR_BINARY = b'{"inputs":[],"parameters":{"binary_data_output":true}}'
-
-
-def serve_after(setup):
-    program = f"{setup}; import runpy; runpy.run_module('pb_runtime', run_name='__main__')"
-    return (sys.executable, "-c", program, "serve")
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("crowded")
     models.write_echo(root)
-    write_model(root, "large", LARGE)
+    models.write_large(root)
     return root
 
 
 @pytest.fixture(scope="module")
 def server(root):
-    impatient = "from pb_runtime.server.http import crowding; crowding.STALL_SECONDS = 1"
+    impatient = "from pb_runtime.server import crowding; crowding.STALL_SECONDS = 1"
     flags = f"--arena-limit={ARENA}", f"--http-max-decoded-size={MIB}"
     with Server(root, *flags, command=serve_after(impatient)) as started:
         yield started

@@ -1,6 +1,5 @@
 """The life of a gRPC call, from its first byte to its end, as plain grpcio clients see it."""
 
-import asyncio
 import queue
 import signal
 import socket
@@ -11,38 +10,13 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2
 
-from pb_runtime.server.grpc import transport
+from grpc_clients import INFER, LIVE, STREAM, call, connect, request
 from server import models
 from serving import PATIENCE, Server
 from support import wait_until
 
 Status = grpc.StatusCode
-LIVE, INFER, STREAM = (
-    f"/inference.GRPCInferenceService/{name}"
-    for name in ("ServerLive", "ModelInfer", "ModelStreamInfer")
-)
 either_method = pytest.mark.parametrize("method", [INFER, STREAM], ids=["unary", "stream"])
-
-
-def request(model="echo", size=4, folder=""):
-    message = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[bytes(size)])
-    message.inputs.add(name="IN", datatype="FP32", shape=[size // 4])
-    message.parameters["folder"].string_param = str(folder)
-    return message.SerializeToString()
-
-
-def connect(where):
-    options = {
-        "grpc.max_receive_message_length": -1,
-        "grpc.use_local_subchannel_pool": 1,  # so that closing it closes the connection
-        "grpc.http2.bdp_probe": 0,  # so that it takes in little more than is read
-    }
-    return grpc.insecure_channel(where, list(options.items()))
-
-
-def call(channel, method, requests, timeout=PATIENCE, **options):
-    """On the wire, a unary call is a stream too."""
-    return channel.stream_stream(method)(iter(requests), timeout, **options)
 
 
 @contextmanager
@@ -169,25 +143,3 @@ def test_a_call_that_never_sends_its_request_does_not_hold_up_the_exit(own_repos
             assert server.stop() == 0
             assert stalled.code() != Status.OK
         assert "Traceback" not in server.log()
-
-
-def test_a_failure_on_the_queue_thread_costs_one_call(monkeypatch, caplog):
-    async def echo(rpc):
-        rpc.finish(rpc.message)
-
-    def fail(*_):
-        raise MemoryError
-
-    async def scenario():
-        server = transport.Server(echo, {LIVE.encode()}, {})
-        with connect(f"127.0.0.1:{server.start('127.0.0.1:0', None)}") as channel:
-            live = channel.unary_unary(LIVE)
-            with monkeypatch.context() as patch:
-                patch.setattr(transport, "Rpc", fail)
-                for _ in range(transport._OFFERS):
-                    assert live.future(b"", PATIENCE).code() == Status.CANCELLED
-            assert await asyncio.to_thread(live, b"again", PATIENCE) == b"again"
-        await server.stop(PATIENCE)
-
-    caplog.set_level("CRITICAL", "pb_runtime.server")  # a kept traceback would keep the call
-    asyncio.run(scenario())

@@ -10,17 +10,12 @@ import pytest
 from tritonclient import grpc, http
 
 from server import models
-from serving import PATIENCE, SERVE, Server, refused, tensors
+from serving import PATIENCE, SERVE, Server, make_certificate, refused, tensors
 
 
 @pytest.fixture(scope="module")
 def pems(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tls")
-    key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    more = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*make.split(), *more], check=True, capture_output=True)
-    return key, certificate
+    return make_certificate(tmp_path_factory.mktemp("tls"))
 
 
 def test_http_is_served_over_tls_and_only_so(tmp_path, pems):

@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     from pb_runtime.server import require_extra
 
     try:
-        require_extra("grpc")
+        require_extra("ngh2")
     except ImportError as error:
         print(f"pb-runtime serve: {error}", file=sys.stderr)
         return 1

@@ -24,18 +24,14 @@ IGNORED = (
     *("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size", "cuda-virtual-address-size"),
     *("min-supported-compute-capability", "buffer-manager-thread-count", "model-load-gpu-limit"),
 )
-COMPRESSION_LEVELS = ("none", "low", "medium", "high")
-GRPC_CHANNEL = {
-    "grpc-keepalive-time": "grpc.keepalive_time_ms",
-    "grpc-keepalive-timeout": "grpc.keepalive_timeout_ms",
-    "grpc-keepalive-permit-without-calls": "grpc.keepalive_permit_without_calls",
-    "grpc-http2-max-pings-without-data": "grpc.http2.max_pings_without_data",
-    "grpc-http2-min-recv-ping-interval-without-data": (
-        "grpc.http2.min_ping_interval_without_data_ms"
-    ),
-    "grpc-http2-max-ping-strikes": "grpc.http2.max_ping_strikes",
-    "grpc-max-connection-age": "grpc.max_connection_age_ms",
-    "grpc-max-connection-age-grace": "grpc.max_connection_age_grace_ms",
+COMPRESSION_LEVELS = {"none": 0, "low": 1, "medium": 3, "high": 6}  # zlib's
+# Each flag's field of KeepaliveSettings. Its times are in milliseconds.
+KEEPALIVE_TIMES = {
+    "grpc-keepalive-time": "time",
+    "grpc-keepalive-timeout": "timeout",
+    "grpc-http2-min-recv-ping-interval-without-data": "ping_interval",
+    "grpc-max-connection-age": "age",
+    "grpc-max-connection-age-grace": "age_grace",
 }
 
 
@@ -144,8 +140,15 @@ def _add_endpoints(add: Any) -> None:
         type=str.lower,
         default="none",
     )
-    for name in GRPC_CHANNEL:
-        add(f"--{name}", **(_switch(None) if "permit" in name else _number(0, 2**31 - 1)))
+    for name in KEEPALIVE_TIMES:
+        add(f"--{name}", **_number(0, 2**31 - 1), help="milliseconds")
+    add("--grpc-keepalive-permit-without-calls", **_switch(False))
+    add("--grpc-http2-max-ping-strikes", **_number(0, 2**31 - 1), default=2, help="default: 2")
+    add(
+        "--grpc-http2-max-pings-without-data",
+        **_number(0, 2**31 - 1),
+        help="no effect: gRPC applies it only to clients",
+    )
 
 
 def _add_security(add: Any) -> None:

@@ -9,21 +9,21 @@ import ipaddress
 import os
 import re
 import socket
-import ssl
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, GRPC_CHANNEL, IGNORED, boolean
+from pb_runtime.cli.serve import tls
+from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, IGNORED, KEEPALIVE_TIMES, boolean
 from pb_runtime.cli.serve.patterns import header_pattern
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.options import Options
 from pb_runtime.repository.discovery import absolute
-from pb_runtime.server.listeners import Address, GrpcOptions, Tls
 from pb_runtime.server.logs import Logs
+from pb_runtime.server.ports import Address
 from pb_runtime.server.process import Launch
 from pb_runtime.server.refusals import log
-from pb_runtime.server.settings import APIS, Access, Settings
+from pb_runtime.server.settings import APIS, Access, KeepaliveSettings, Settings
 
 _LOOPBACK = "127.0.0.1"
 _ONNX_SETTINGS = ("default-max-batch-size", "intra_op_thread_count", "inter_op_thread_count")
@@ -56,8 +56,8 @@ def from_flags(flags: Namespace) -> Launch:
         http=http,
         grpc=grpc,
         metrics=_address(flags, "metrics", flags.metrics_address or http_host),
-        http_tls=_http_tls(flags),
-        grpc_options=_grpc_options(flags),
+        http_tls=tls.for_http(flags),
+        grpc_tls=tls.for_grpc(flags),
         latency_metrics=_latency_metrics(flags),
         exit_on_error=flags.exit_on_error,
         exit_seconds=flags.exit_timeout_secs,
@@ -130,7 +130,7 @@ def _address(flags: Namespace, name: str, host: str) -> Address | None:
     if not _value(flags, f"allow-{name}"):
         return None
     reuse = bool(_value(flags, f"reuse-{name}-port"))
-    return Address(host.strip("[]"), _value(flags, f"{name}-port"), reuse)
+    return Address(host.strip("[]"), _value(flags, f"{name}-port"), reuse, name == "grpc")
 
 
 def _settings(flags: Namespace, addresses: list[Address]) -> Settings:
@@ -155,6 +155,8 @@ def _settings(flags: Namespace, addresses: list[Address]) -> Settings:
         strict_readiness=flags.strict_readiness,
         http=_access(flags, "http-header-forward-pattern", "http-restricted-api"),
         grpc=_access(flags, "grpc-header-forward-pattern", "grpc-restricted-protocol"),
+        keepalive=_keepalive(flags),
+        grpc_compression_level=COMPRESSION_LEVELS[flags.grpc_infer_response_compression_level],
         sends_views=True,
         **{key: value for key, value in limits.items() if value is not None},
     )
@@ -187,50 +189,13 @@ def _access(flags: Namespace, forward_flag: str, restrict_flag: str) -> Access:
         raise UsageError(f"--{forward_flag} is not a regular expression: {error}") from None
 
 
-def _http_tls(flags: Namespace) -> ssl.SSLContext | None:
-    certificate, key = flags.http_server_cert, flags.http_server_key
-    if certificate is None and key is None:
-        return None
-    if not (certificate and key):
-        raise UsageError("HTTP over TLS needs both --http-server-cert and --http-server-key")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.set_alpn_protocols(["http/1.1"])
-    try:
-        context.load_cert_chain(certificate, key, password="")  # or it would ask at the terminal
-    except OSError as error:
-        raise UsageError(
-            f"--http-server-cert={certificate} and --http-server-key={key} must be a PEM"
-            f" certificate and its unencrypted key: {error.strerror}"
-        ) from None
-    return context
-
-
-def _grpc_options(flags: Namespace) -> GrpcOptions:
-    tls = None
-    if flags.grpc_use_ssl or flags.grpc_use_ssl_mutual:
-        root = _pem(flags, "grpc-root-cert") if flags.grpc_use_ssl_mutual else None
-        tls = Tls(_pem(flags, "grpc-server-cert"), _pem(flags, "grpc-server-key"), root)
-    elif flags.grpc_server_cert or flags.grpc_server_key or flags.grpc_root_cert:
-        log.warning("gRPC is not encrypted: its certificates are unused without --grpc-use-ssl")
-    channel = {
-        option: int(_value(flags, name))
-        for name, option in GRPC_CHANNEL.items()
-        if _value(flags, name) is not None and (_value(flags, name) or "-age" not in name)
-    }
-    level = COMPRESSION_LEVELS.index(flags.grpc_infer_response_compression_level)
-    return GrpcOptions(tls, channel, level)
-
-
-def _pem(flags: Namespace, name: str) -> bytes:
-    if not (path := _value(flags, name)):
-        raise UsageError(f"gRPC over TLS needs --{name}")
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise UsageError(f"--{name}: cannot read {path}: {error.strerror}") from None
-    if b"-----BEGIN" not in content:
-        raise UsageError(f"--{name}: {path} is not a PEM file")
-    return content
+def _keepalive(flags: Namespace) -> KeepaliveSettings:
+    times = {field: _value(flags, name) for name, field in KEEPALIVE_TIMES.items()}
+    return KeepaliveSettings(
+        permit_without_calls=flags.grpc_keepalive_permit_without_calls,
+        ping_strikes=flags.grpc_http2_max_ping_strikes,
+        **{field: ms / 1000 for field, ms in times.items() if ms is not None},
+    )
 
 
 def _latency_metrics(flags: Namespace) -> bool:

@@ -1,1 +1,1 @@
-"""The gRPC face, on grpcio's asyncio server and tritonclient's own schema."""
+"""The gRPC face, on the event loop: libnghttp2 frames it, and the schema is tritonclient's."""

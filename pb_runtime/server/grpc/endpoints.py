@@ -34,7 +34,7 @@ async def ready(core: Core, request: Any) -> Document:
 
 async def health(core: Core, request: Any) -> Document:
     """grpc.health.v1, which Kubernetes probes speak."""
-    return {"value": 1 if await admin.server_ready(core) else 2}
+    return {"status": "SERVING" if await admin.server_ready(core) else "NOT_SERVING"}
 
 
 async def model_ready(core: Core, request: Any) -> Document:

@@ -7,23 +7,29 @@ decoupled model's responses go out as they come.
 from __future__ import annotations
 
 import asyncio
+import itertools
 from typing import Any
 
 from pb_runtime.errors import Code, InferenceError, restate
+from pb_runtime.request import Request
 from pb_runtime.server.core import Core
-from pb_runtime.server.grpc import messages
-from pb_runtime.server.grpc.schema import service_pb2
-from pb_runtime.server.grpc.transport import Rpc
+from pb_runtime.server.grpc.inbox import Message
+from pb_runtime.server.grpc.messages import InferReader
+from pb_runtime.server.grpc.responses import encode, encode_error
+from pb_runtime.server.grpc.rpc import Rpc
 from pb_runtime.server.inference import Inference, add_trace_context, forwarded
-from pb_runtime.server.refusals import expected, text_of
+from pb_runtime.server.plan import RequestPlan
+from pb_runtime.server.refusals import OverLimit, expected
 
+_READ_IN_A_TURN = 64  # requests of one stream
 # Beyond this many open requests, a stream is not read until one of them ends.
 _MOST_OPEN = 10_000
 
 
-async def infer(core: Core, rpc: Rpc) -> bytes:
-    inference = await _start(core, messages.split(rpc.message or b""), rpc.headers, False)
-    rpc.message = None  # its tensors are in the arena now
+async def infer(core: Core, rpc: Rpc) -> None:
+    if rpc.is_short_of_room():
+        await rpc.wait_for_room()
+    inference = _start(core, rpc, *await InferReader().read(core, await rpc.read_one()), False)
     try:
         await core.engine.wait_async(inference.call)
     except BaseException:
@@ -32,19 +38,16 @@ async def infer(core: Core, rpc: Rpc) -> bytes:
     response = await inference.take()
     if response.error is not None:
         raise restate(response.error)
-    return messages.encode(inference, response)
+    await rpc.send(encode(inference, response))
 
 
-async def _start(
-    core: Core, parts: messages.Parts, headers: dict[str, Any], streamed: bool
-) -> Inference:
-    plan, request = await messages.decode(core, parts)
+def _start(core: Core, rpc: Rpc, plan: RequestPlan, request: Request, streamed: bool) -> Inference:
     request.is_decoupled = streamed
-    if "traceparent" in headers:
-        add_trace_context(request, headers["traceparent"], headers.get("tracestate", ""))
+    if (parent := rpc.headers.get(b"traceparent")) is not None:
+        state = rpc.headers.get(b"tracestate", b"")
+        add_trace_context(request, parent.decode("latin-1"), state.decode("latin-1"))
     if pattern := core.settings.grpc.forward:
-        texts = ((name, value.encode()) for name, value in headers.items() if type(value) is str)
-        request.parameters = forwarded(plan, pattern, texts)
+        request.parameters = forwarded(plan, pattern, rpc.metadata())
     return Inference(core, plan, request, "ModelInfer RPC")
 
 
@@ -58,7 +61,6 @@ class _CallStream:
         self._rpc = rpc
         self._open: dict[asyncio.Task[None], Inference | None] = {}
         self._room = asyncio.Semaphore(_MOST_OPEN)
-        self._writing = asyncio.Lock()
         self._last_in_order: asyncio.Task[None] | None = None
         # Its result is the error that ends the stream at once.
         self._broken: asyncio.Future[InferenceError] = asyncio.get_running_loop().create_future()
@@ -79,32 +81,41 @@ class _CallStream:
         finally:
             reading.cancel()
             stopping.cancel()
-            for task, inference in self._open.items():
+            for task in self._open:
                 task.cancel()
-                if inference is not None:
-                    inference.call.close()
+            # A task keeps its error, whose frames lead back here, and that cycle would pin blocks.
+            del reading
+            self._last_in_order = None
 
     async def _until(self, *events: asyncio.Future[Any]) -> None:
         await asyncio.wait([self._broken, *events], return_when=asyncio.FIRST_COMPLETED)
 
     async def _read(self) -> None:
-        while await self._room.acquire():
-            message = await self._rpc.read()
-            if message is None:
+        rpc = self._rpc
+        for count in itertools.count(1):
+            await self._room.acquire()
+            if not count % _READ_IN_A_TURN:
+                await asyncio.sleep(0)
+            if rpc.is_short_of_room():
+                await rpc.wait_for_room()
+            if (message := await rpc.read()) is None:
                 return
             await self._accept(message)
             del message  # or an idle stream would keep its last request
 
-    async def _accept(self, message: bytes) -> None:
-        request_id, inference, before = "", None, self._last_in_order
+    async def _accept(self, message: Message) -> None:
+        core, reader, before = self._core, InferReader(), self._last_in_order
+        inference = refusal = None
         try:
-            parts = messages.split(message)
-            request_id = parts[0]
-            inference = await _start(self._core, parts, self._rpc.headers, True)
+            inference = _start(core, self._rpc, *await reader.read(core, message), True)
         except Exception as error:
-            job = self._refuse(restate(expected(error)), request_id, before)
-        else:
+            refusal = restate(expected(error))
+        if inference is not None:
             job = self._answer(inference, None if inference.request.is_decoupled else before)
+        else:
+            assert refusal is not None
+            await message.skip()
+            job = self._write_error(refusal, reader.request_id, True, before)
         task = asyncio.create_task(job)
         if inference is None or not inference.request.is_decoupled:
             self._last_in_order = task
@@ -112,49 +123,43 @@ class _CallStream:
         task.add_done_callback(self._forget)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
-        del self._open[task]
+        if (inference := self._open.pop(task)) is not None and not inference.call.request.done:
+            inference.call.close()
         self._room.release()
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            self._break(expected(error))
+            self._break(restate(expected(error)))
 
     def _break(self, error: InferenceError) -> None:
         if not self._broken.done():
             self._broken.set_result(error)
+            for task in self._open:  # now, or the next response would come before the status
+                task.cancel()
 
     async def _answer(self, inference: Inference, before: asyncio.Task[None] | None) -> None:
-        if before is not None:
-            await before
+        """A response is taken as soon as it is there, so that it counts as unsent."""
+        request_id = inference.request.request_id
         while True:
             await self._core.engine.wait_async(inference.call)
             response = await inference.take()
-            if response.error is not None:
-                await self._write_error(response.error, inference.request.request_id, response.last)
-            elif not response.empty or inference.plan.empty_final_response:
+            error = response.error
+            if error is None and (not response.empty or inference.plan.empty_final_response):
                 try:
-                    await self._write(messages.encode(inference, response, streamed=True))
-                except InferenceError as error:  # an output could not be copied from its GPU
-                    await self._write_error(error, inference.request.request_id, response.last)
+                    await self._rpc.stream(encode(inference, response, streamed=True), before)
+                except OverLimit:
+                    raise
+                except InferenceError as failure:  # an output could not be copied from its GPU
+                    error = restate(failure)
+            if error is not None:
+                await self._write_error(error, request_id, response.last, before)
             if response.last:
-                return
+                return await before if before is not None else None
 
-    async def _refuse(
-        self, error: InferenceError, request_id: str, before: asyncio.Task[None] | None
+    async def _write_error(
+        self, error: InferenceError, request_id: str, last: bool, before: asyncio.Task[None] | None
     ) -> None:
+        if self._rpc.headers.get(b"triton_grpc_error") != b"true":
+            self._core.count_refusal(error)
+            return await self._rpc.stream(encode_error(error, request_id, last), before)
         if before is not None:
             await before
-        await self._write_error(error, request_id, True)
-
-    async def _write_error(self, error: InferenceError, request_id: str, last: bool) -> None:
-        if self._rpc.headers.get("triton_grpc_error") == "true":
-            return self._break(error)
-        text = text_of(error).encode(errors="replace").decode()
-        # Clients tell an error from a response by its message not being empty.
-        message = service_pb2.ModelStreamInferResponse(error_message=text or str(error.code))
-        message.infer_response.id = request_id
-        message.infer_response.parameters["triton_final_response"].bool_param = last
-        await self._write(message.SerializeToString())
-
-    async def _write(self, message: bytes) -> None:
-        async with self._writing:
-            if not self._broken.done() and not await self._rpc.write(message):
-                self._break(InferenceError("the client has gone", Code.CANCELLED))
+        self._break(error)

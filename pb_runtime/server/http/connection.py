@@ -13,11 +13,12 @@ from time import time
 from typing import cast
 
 from pb_runtime.errors import InferenceError
+from pb_runtime.server.core import Core
+from pb_runtime.server.crowding import traffic_of
 from pb_runtime.server.http import heads
 from pb_runtime.server.http.body import Message
-from pb_runtime.server.http.crowding import Crowd, traffic_of
 from pb_runtime.server.http.exchange import JSON, App, error_json
-from pb_runtime.server.refusals import invalid, log
+from pb_runtime.server.refusals import LIMITS, HeadersTooLarge, invalid, log
 
 _MOST_UNREAD = 4  # reads of the socket, of up to 256 KiB each
 _LARGEST_JOINED = 64 * 1024
@@ -27,13 +28,13 @@ _BRIEF_LINGER_SECONDS = 0.1  # when its descriptor is needed
 
 
 class Connection(asyncio.Protocol):
-    task: asyncio.Task[None]  # ends once the socket has closed and the app has returned
+    ended: asyncio.Task[None]  # once the socket has closed and the app has returned
+    transport: asyncio.Transport
     _head: heads.Head
 
-    def __init__(self, app: App, everyone: set[Connection], crowd: Crowd) -> None:
+    def __init__(self, app: App, core: Core) -> None:
         self._app = app
-        self._everyone = everyone  # on its port
-        self._crowd = crowd
+        self._core = core
         self._turned_away = ""
         self._loop = asyncio.get_running_loop()
         self._unread: deque[bytes] = deque()
@@ -43,7 +44,7 @@ class Connection(asyncio.Protocol):
         self.is_idle = self._keep_alive = True
         # The request's body.
         self._more = self._owes_continue = False
-        self._left = 0
+        self._left = self._received = 0
         self._dechunker: heads.Dechunker | None = None
         self._bad_chunk: heads.Malformed | None = None
         # The reply.
@@ -67,14 +68,18 @@ class Connection(asyncio.Protocol):
     def awaits_body(self) -> bool:
         return self._more and self._arrival is not None
 
+    def held_bytes(self) -> int:
+        return self._received if self._more else 0
+
+    def drop_stalled_calls(self, seconds: float) -> int:
+        return 0  # its one request ends only with it
+
     # What the transport calls.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._is_encrypted = transport.get_extra_info("sslcontext") is not None
-        self._everyone.add(self)
-        self._crowd.admit(self)
-        self.task = self._loop.create_task(self._serve())
+        self.ended = self._loop.create_task(self._serve())
 
     def data_received(self, data: bytes) -> None:
         self._unread.append(data)
@@ -93,7 +98,6 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._lost.set()
-        self._crowd.clients.discard(self)
         self._unread.clear()
         _resolve(self._arrival)
         self.resume_writing()
@@ -127,6 +131,7 @@ class Connection(asyncio.Protocol):
             if self._more or self._bad_chunk:  # the client may be sending all the same
                 await self._linger()
         except heads.Malformed as error:
+            self._core.refusals[LIMITS[HeadersTooLarge]] += isinstance(error, heads.TooLong)
             await self._refuse(error.status, invalid(f"Invalid HTTP request received: {error}"))
         except ConnectionError:
             pass
@@ -134,7 +139,6 @@ class Connection(asyncio.Protocol):
             log.exception("internal error while serving a connection", error)
         self.transport.close()
         await self._lost.wait()
-        self._everyone.remove(self)
 
     def _arrive(self) -> asyncio.Future[None]:
         """Done once there is something unread, or never will be."""
@@ -166,7 +170,7 @@ class Connection(asyncio.Protocol):
             self._unread.appendleft(data[end:])
         self._keep_alive &= keep_alive
         self.is_idle, self._more = False, True
-        self._left = size or 0
+        self._left, self._received = size or 0, 0
         self._dechunker = heads.Dechunker() if size is None else None
 
     async def _refuse(
@@ -207,6 +211,7 @@ class Connection(asyncio.Protocol):
                 if not self._unread:
                     return self._disconnect()
             body = self._unread.popleft()
+            self._received += len(body)
         if self._dechunker:
             return self._dechunk(self._dechunker, body)
         if len(body) > self._left:

@@ -12,6 +12,7 @@ import socket
 import struct
 from collections import Counter
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from pb_runtime.arena.arena import Arena
@@ -30,11 +31,19 @@ class Client(Protocol):
     """A connection."""
 
     transport: asyncio.Transport
-    is_idle: bool
+
+    @property
+    def is_idle(self) -> bool: ...
 
     def awaits_body(self) -> bool: ...
 
-    def turn_away(self, why: str) -> None: ...
+    def held_bytes(self) -> int:
+        """Of requests that are not complete, and of replies that the transport has not got."""
+
+    def drop_stalled_calls(self, seconds: float) -> int:
+        """End those of its calls that can end without it, and say how many there were."""
+
+    def abort(self) -> None: ...
 
 
 class Traffic(NamedTuple):
@@ -44,38 +53,59 @@ class Traffic(NamedTuple):
 
 
 class Crowd:
-    """The connections of all HTTP ports, which draw on one process's descriptors and one arena."""
+    """The connections of all ports, which draw on one process's descriptors and one arena."""
 
     def __init__(self, arena: Arena, dropped: Counter[str]) -> None:
         self.clients: set[Client] = set()
+        self.handshakes: dict[socket.socket, float] = {}  # of TLS, with the loop's time, in order
         self._arena = arena
         self._dropped = dropped
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._kept = min(_KEPT_DESCRIPTORS, self._limit // 4)
 
-    def admit(self, newcomer: Client) -> None:
+    def is_in_reserve(self, newcomer: socket.socket) -> bool:
         """A socket gets the lowest free descriptor, so its number says how many are in use."""
-        free = self._limit - newcomer.transport.get_extra_info("socket").fileno()
-        if free <= self._kept and not self._close_idlest() and free <= self._kept // 2:
-            self._dropped["descriptors"] += 1
-            newcomer.turn_away(
-                f"the server has too many busy connections for its {self._limit} file"
-                " descriptors; raise its hard limit, as with `ulimit -n`"
-            )
-        self.clients.add(newcomer)
+        return self._limit - newcomer.fileno() <= self._kept // 2
+
+    def admit(self, newcomer: socket.socket) -> str:
+        """Make room if need be. Returns why there is none, or ""."""
+        is_short = self._limit - newcomer.fileno() <= self._kept
+        if not is_short or self._close_idlest() or not self.is_in_reserve(newcomer):
+            return ""
+        self._dropped["descriptors"] += 1
+        return (
+            f"the server has too many busy connections for its {self._limit} file"
+            " descriptors; raise its hard limit, as with `ulimit -n`"
+        )
+
+    def hang_up(self, handshake: socket.socket) -> None:
+        self.handshakes.pop(handshake, None)
+        with suppress(OSError):
+            handshake.shutdown(socket.SHUT_RDWR)
 
     async def drop_stalled(self) -> None:
         """Runs until it is cancelled."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            unsent = sum(client.transport.get_write_buffer_size() for client in self.clients)
-            if 2 * max(self._arena.usage()["used"], unsent) > self._arena.limit:
-                stalled = [client for client in self.clients if traffic_of(client).is_stalled]
-                why = f"made no progress for {STALL_SECONDS:g} s, and hold memory that is short"
-                self._drop(stalled, "stalled", f"{why}; see --arena-limit")
+            held = sum(c.transport.get_write_buffer_size() + c.held_bytes() for c in self.clients)
+            if 2 * max(self._arena.usage()["used"], held) <= self._arena.limit:
+                continue
+            why = f"made no progress for {STALL_SECONDS:g} s, and hold memory that is short"
+            why += "; see --arena-limit"
+            self._drop([c for c in self.clients if traffic_of(c).is_stalled], "stalled", why)
+            if calls := sum(client.drop_stalled_calls(STALL_SECONDS) for client in self.clients):
+                self._dropped["stalled"] += calls
+                log.warning("ending %d gRPC calls that %s", calls, why)
 
     def _close_idlest(self) -> bool:
         """Say whether there was any that could be closed."""
+        most = (len(self.clients) + len(self.handshakes)) // _CLOSED_AT_ONCE + 1
+        since = asyncio.get_running_loop().time() - _IDLE_SECONDS
+        if slow := [each for each, at in islice(self.handshakes.items(), most) if at <= since]:
+            self._dropped["descriptors"] += len(slow)
+            for handshake in slow:
+                self.hang_up(handshake)
+            return True
         quiet = {}
         for client in self.clients:
             seconds, is_stalled, has_unsent = traffic_of(client)
@@ -83,7 +113,7 @@ class Crowd:
                 quiet[client] = seconds
         idlest = sorted(quiet, key=quiet.__getitem__, reverse=True)
         why = f"were idle while few of the {self._limit} file descriptors were left"
-        self._drop(idlest[: len(self.clients) // _CLOSED_AT_ONCE + 1], "descriptors", why)
+        self._drop(idlest[:most], "descriptors", why)
         return bool(idlest)
 
     def _drop(self, clients: list[Client], reason: str, why: str) -> None:
@@ -92,7 +122,7 @@ class Crowd:
             log.warning("closing %d connections that %s", len(clients), why)
         for client in clients:
             self.clients.discard(client)
-            client.transport.abort()
+            client.abort()
 
 
 def raise_descriptor_limit() -> None:

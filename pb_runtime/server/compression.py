@@ -1,0 +1,58 @@
+"""gzip and deflate, for both faces. Nothing is expanded past its limit."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from pb_runtime.server.core import in_thread
+from pb_runtime.server.refusals import TooLarge, invalid
+
+WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_LARGEST_ON_LOOP = 16 * 1024
+
+
+class Expander:
+    """Feed it, and then expand until that gives nothing."""
+
+    def __init__(self, encoding: bytes, most: int, too_large: Callable[[int], TooLarge]) -> None:
+        self._name = encoding.decode()
+        self._stream = zlib.decompressobj(WINDOW_BITS[encoding])
+        self._input = b""
+        self._most = self._left = most
+        self._too_large = too_large
+
+    def feed(self, data: bytes) -> None:
+        self._input = data
+
+    def expand(self, most: int) -> bytes:
+        try:
+            expanded = self._stream.decompress(self._input, most)
+        except zlib.error as error:
+            raise invalid(f"the request's body is not valid '{self._name}' data: {error}") from None
+        self._input = self._stream.unconsumed_tail
+        self._left -= len(expanded)
+        if self._left < 0:
+            raise self._too_large(self._most)
+        if self._stream.unused_data:
+            raise invalid(f"the request's '{self._name}' data is followed by something else")
+        return expanded
+
+    def require_end(self) -> None:
+        if not self._stream.eof:
+            raise invalid(f"the request's '{self._name}' data is cut short")
+
+
+async def compress(encoding: bytes, parts: Sequence[bytes | memoryview], level: int) -> list[bytes]:
+    job = partial(_compress, WINDOW_BITS[encoding], parts, level)
+    return job() if sum(map(len, parts)) <= _LARGEST_ON_LOOP else await in_thread(job)
+
+
+def _compress(window_bits: int, parts: Sequence[bytes | memoryview], level: int) -> list[bytes]:
+    stream = zlib.compressobj(level, wbits=window_bits)
+    # A large result would be joined from zlib's buffers while the GIL is held.
+    pieces = (
+        memoryview(part)[at:][: 1 << 20] for part in parts for at in range(0, len(part), 1 << 20)
+    )
+    return [*map(stream.compress, pieces), stream.flush()]
