@@ -37,7 +37,7 @@ from pb_runtime.models.status import take_snapshot
 from pb_runtime.models.time_limit import time_limit
 from pb_runtime.options import Options
 from pb_runtime.repository import ModelSource
-from pb_runtime.request import Request
+from pb_runtime.request import Request, discard
 from pb_runtime.snapshots import ModelInfo, ModelSnapshot
 from pb_runtime.window import Window
 
@@ -104,6 +104,7 @@ class Engine:
                     call.limit(timeout)
             except InferenceError:
                 self._calls.discard(call)
+                request.sink = discard  # a cycle with the call would pin the refused inputs
                 self.require_open()  # a signal handler may have closed it since
                 raise
             except BaseException:

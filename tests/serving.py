@@ -8,6 +8,7 @@ with Server(repository, "--model-control-mode=explicit") as server:
 import http.client
 import json
 import mmap
+import os
 import re
 import socket
 import subprocess
@@ -99,6 +100,9 @@ class Server:
         text = self.request("GET", "/metrics", port="metrics").body.decode()
         found = re.search(rf"^{re.escape(sample)} (\S+)$", text, re.MULTILINE)
         return float(found[1]) if found else None
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
     def resident(self):
         """Bytes of memory."""

@@ -180,7 +180,10 @@ def _add(name: str, work: str, target: float, load: Load) -> None:
     row(f"served-{name}", work, peer, times_as_fast(target), _rate)(partial(measure, load))
 
 
-for _protocol, _title, _targets in (("http", "HTTP", (1.5, 2, 1.5, 2)), ("grpc", "gRPC", (1,) * 4)):
+for _protocol, _title, _targets in (
+    ("http", "HTTP", (1.5, 2, 1.5, 2)),
+    ("grpc", "gRPC", (1.1, 1.1, 1.3, 1.3)),
+):
     _loads = {
         "small": ("64 B, one client", Load(_protocol, SMALL)),
         "batched": ("64 B, 32 clients, batched", Load(_protocol, SMALL, clients=32)),

@@ -33,7 +33,7 @@ class DynamicBatcher(InstanceScheduler):
         instance = self._pool.freest()
         if instance is None:
             if not self._queue.places and (error := self._pool.outage()) is not None:
-                raise error
+                raise restate(error)  # `error` would be in a cycle with this frame
         elif self._starts_at_once and not self._queue.places:
             instance.execute([request])
             return

@@ -188,7 +188,7 @@ class SequenceBatcher(InstanceScheduler):
             ending = self._endings.get(request.correlation_id)
             raise restate(ending or self._missing_start(request.correlation_id))
         if (error := self._pool.outage()) is not None:
-            raise error
+            raise restate(error)  # `error` would be in a cycle with this frame
         if len(self._sequence_of) >= self._queue_limit:
             raise queue_full(request, len(self._sequence_of))
 

@@ -1,6 +1,7 @@
 """`make chaos`: kill stubs at random under mixed load, and check every answer.
 
 Meanwhile a signal handler raises into the main thread's calls, and a log handler stalls or raises.
+With --served, the trouble comes from a server's clients instead; see `bad_clients`.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 from core.cases import LARGE, MIB, SMALL, descriptors, used
-from faults import traffic
+from faults import bad_clients, traffic
 from pb_runtime import InferenceError, Runtime
 from support import wait_until
 
@@ -157,11 +158,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    parser.add_argument("--served", type=float, nargs="?", const=120, metavar="SECONDS")
     arguments = parser.parse_args()
     logging.getLogger("pb_runtime").addHandler(shown := logging.StreamHandler())
     shown.addFilter(lambda record: not re.search("SIGKILL|interrupt", record.getMessage()))
-    print(f"{arguments.kills} kills, seed {arguments.seed}", flush=True)
+    run, amount, unit = chaos, arguments.kills, "kills"
+    if arguments.served:
+        run, amount, unit = bad_clients.chaos, arguments.served, "seconds"
+    print(f"{amount:g} {unit}, seed {arguments.seed}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        for outcome, count in chaos(folder, arguments.kills, arguments.seed).items():
+        for outcome, count in sorted(run(folder, amount, arguments.seed).items()):
             print(f"{count:,} {outcome}")
     print("no wrong answer and no hang; arena bytes, descriptors and processes are as they began")

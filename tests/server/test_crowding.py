@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from server import models
-from serving import PATIENCE, Server, serve_after, tensors
+from serving import PATIENCE, Server, make_certificate, serve_after, tensors
 from support import wait_until
 
 MIB = 1 << 20
@@ -166,3 +166,16 @@ def test_busy_connections_leave_descriptors_for_the_server(root):
         assert answer.startswith(b"HTTP/1.1 503") and b"ulimit -n" in answer
         array = np.ones(4 * MIB, np.float32)
         assert client.infer("echo", tensors("grpc", {"IN": array})).as_numpy("OUT").all()
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True], ids=["plain", "tls"])
+def test_silent_grpc_connections_give_way_too(root, tmp_path, is_encrypted):
+    key, certificate = make_certificate(tmp_path)
+    flags = ["--grpc-use-ssl=1", f"--grpc-server-key={key}", f"--grpc-server-cert={certificate}"]
+    flags = flags if is_encrypted else []
+    with Server(root, *flags, command=limited(256, 256)) as server, ExitStack() as opened:
+        for _ in range(400):
+            opened.enter_context(socket.create_connection(server.grpc.split(":"), PATIENCE))
+        wait_until(lambda: (dropped(server, "descriptors") or 0) > 400 - 256)
+        wait_until(lambda: server.request("GET", "/v2/health/live").status == 200)
+        assert server.descriptors() < 256 - 16
