@@ -11,7 +11,7 @@ import select
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from functools import cache, cached_property
@@ -137,8 +137,21 @@ class Engine:
 
     def metrics(self) -> dict[str, Any]:
         """The models' custom metrics."""
-        with self._reactor.lock:
-            return self._catalog.metrics.snapshot()
+        families: dict[str, Any] = {}
+        for name, page in self.metric_pages():
+            if families.setdefault(name, page) is not page:
+                families[name]["series"] += page["series"]
+        return families
+
+    def metric_pages(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """As `metrics`, a few series of one family at a time, with the lock free in between."""
+        pages = self._catalog.metrics.pages()
+        while True:
+            with self._reactor.lock:
+                page = next(pages, None)
+            if page is None:
+                return
+            yield page
 
     def is_ready(self, name: str, version: int = -1) -> bool:
         """Whether a model, and each of its steps, can serve. Blocks for their `is_ready` hooks."""

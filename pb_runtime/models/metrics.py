@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from pb_runtime.errors import Code, InferenceError
 
 _NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_PAGE = 256  # values
 _KINDS = ("counter", "gauge", "histogram")
 
 
@@ -90,15 +92,19 @@ class Metrics:
             raise _invalid("this metric is gone, with the model that made it")
         return self._series[series]
 
-    def snapshot(self) -> dict[str, Any]:
-        return {
-            name: {
-                "kind": family.kind,
-                "description": family.description,
-                "series": [_describe(family, series) for series in family.series.values()],
-            }
-            for name, family in self._families.items()
-        }
+    def pages(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each family, a few series at a time. The metrics may change between two pages."""
+        for name, family in list(self._families.items()):
+            heading = {"kind": family.kind, "description": family.description}
+            page: list[dict[str, Any]] = []
+            size = 0
+            for series in list(family.series.values()):
+                if size >= _PAGE:
+                    yield name, {**heading, "series": page}
+                    page, size = [], 0
+                page.append(_describe(family, series))
+                size += len(series.counts)
+            yield name, {**heading, "series": page}
 
 
 def _describe(family: Family, series: Series) -> dict[str, Any]:

@@ -90,17 +90,21 @@ def served(core: Core) -> list[VersionSnapshot]:
 
 
 def statistics(core: Core, name: str, version: str) -> Document:
+    return {"model_stats": [statistics_of(model) for model in counted(core, name, version)]}
+
+
+def counted(core: Core, name: str, version: str) -> list[VersionSnapshot]:
+    """The versions whose statistics are asked for."""
     try:
-        models = _versions(core, name, version) if name else served(core)
+        return _versions(core, name, version) if name else served(core)
     except InferenceError as error:
         phrase = f"requested model '{name}' is not available"
         if version and any(model.info.name == name for model in served(core)):
             phrase = f"requested model version is not available for model '{name}'"
         raise invalid(f"{phrase}: {error.message}") from None
-    return {"model_stats": [_statistics(model) for model in models]}
 
 
-def _statistics(model: VersionSnapshot) -> Document:
+def statistics_of(model: VersionSnapshot) -> Document:
     """Tensors reach a stub by handle, so no time goes to `compute_input` or `compute_output`."""
     numbers = model.statistics
     count = numbers.success.count

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 
+from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError, NeedsStream, restate
 from pb_runtime.request import Request
 from pb_runtime.server.classification import classify
@@ -14,22 +16,45 @@ from pb_runtime.server.labels import labels_of
 from pb_runtime.server.plan import Input, RequestPlan
 from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.server.regions import Region
+from pb_runtime.server.steps import MANY, PIECE, SMALL_COPY, copied, pause
+from pb_runtime.server.tensors import blank, reserve
 from pb_runtime.server.values import check_strings
-from pb_runtime.tensors import from_bytes
+from pb_runtime.tensors import from_bytes, move_to_cpu
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.parameters import encode_parameters
-from pb_runtime.wire.tensor import WireTensor
+from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-\S{2,}")
 
 
 async def fetch(core: Core, spec: Input) -> WireTensor:
     """The tensor of an input that the request's head holds, or that lies in a region."""
-    if spec.place is not None:
-        region = core.regions.find(spec.place, spec.name)
-        return region.read(core.engine.arena, spec, spec.place.offset)
-    assert spec.data is not None
-    return from_bytes(core.engine.arena, spec.name, spec.dtype, spec.shape, spec.data)
+    name, dtype, shape, nbytes, data, place = spec
+    arena = core.engine.arena
+    if place is not None:
+        region = core.regions.find(place, name)
+        if nbytes <= SMALL_COPY:
+            return region.read(arena, spec, place.offset)
+        return await copied(nbytes, partial(region.read, arena, spec, place.offset))
+    assert data is not None
+    if isinstance(data, bytes):
+        if nbytes > INLINE_LIMIT:
+            return await copied(nbytes, partial(from_bytes, arena, name, dtype, shape, data))
+        return WireTensor(name, dtype, shape, nbytes, data)
+    return await _from_pieces(arena, spec, data)
+
+
+async def _from_pieces(arena: Arena, spec: Input, pieces: Iterator[bytes]) -> WireTensor:
+    if spec.nbytes <= INLINE_LIMIT:
+        tensor, room = None, memoryview(bytearray(spec.nbytes))
+    else:
+        tensor, room = blank(await reserve(arena, spec.nbytes), spec)
+    at = 0
+    for piece in pieces:
+        room[at : at + len(piece)] = piece
+        at += len(piece)
+        await pause()
+    return tensor or WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, bytes(room))
 
 
 def add_trace_context(request: Request, parent: str, state: str) -> None:
@@ -43,7 +68,7 @@ def forwarded(
     plan: RequestPlan, pattern: re.Pattern[str], headers: Iterable[tuple[str, bytes]]
 ) -> str:
     """The model's parameters. A header wins, since a gateway may vouch for it."""
-    parameters = json.loads(plan.parameters or "{}")
+    parameters = {}
     for name, value in headers:
         if pattern.search(name):
             try:
@@ -52,7 +77,11 @@ def forwarded(
                 raise invalid(
                     f"the header {name} becomes a parameter, so it must be UTF-8: {shown(value)}"
                 ) from None
-    return encode_parameters(parameters)
+    if not parameters:
+        return plan.parameters
+    if len(plan.parameters) > PIECE:  # too long to parse here; of two equal keys, the last counts
+        return f"{plan.parameters[:-1]},{encode_parameters(parameters)[1:]}"
+    return encode_parameters(json.loads(plan.parameters or "{}") | parameters)
 
 
 async def make_request(
@@ -60,7 +89,9 @@ async def make_request(
 ) -> Request:
     for tensor in tensors:
         if tensor.dtype == "BYTES":
-            check_strings(tensor)
+            if len(tensors) > MANY:
+                await pause()
+            await check_strings(tensor)
     request = Request(model, tensors, plan.output_names, 0, 0, version, plan.timeout, plan.flags)
     request.request_id = plan.request_id
     request.correlation_id = plan.correlation_id
@@ -75,12 +106,12 @@ class Inference:
     __slots__ = ("_core", "_model", "_regions", "call", "plan", "request")
 
     def __init__(self, core: Core, plan: RequestPlan, request: Request, face: str) -> None:
+        self._core = core
         self.plan = plan
         self.request = request
         if core.settings.no_sequences:
             _refuse_sequences(core, request)
         if plan.reworked:
-            self._core = core
             self._model = core.model(request.model_name, request.model_version)
             self._regions: dict[str, Region] = {
                 output.name: core.regions.find(output.place, output.name)
@@ -95,18 +126,29 @@ class Inference:
     async def take(self) -> Response:
         """An output that has a place is in its region by now, and here only to be described."""
         response = self.call.take()
-        if self.plan.reworked:
-            try:
-                response.outputs = [self._rework(tensor) for tensor in response.outputs]
-            except InferenceError as error:
-                response.outputs, response.error = [], restate(error)
+        try:
+            if self.plan.reworked:
+                response.outputs = [await self._rework(tensor) for tensor in response.outputs]
+            else:
+                for tensor in response.outputs:
+                    if tensor.nbytes > SMALL_COPY:
+                        await self._leave_gpu(tensor)
+        except InferenceError as error:
+            response.outputs, response.error = [], restate(error)
         return response
 
-    def _rework(self, tensor: WireTensor) -> WireTensor:
+    async def _leave_gpu(self, tensor: WireTensor) -> None:
+        """Or else whoever encodes it would make the copy, all in one step."""
+        if tensor.nbytes > SMALL_COPY and tensor.slab() is not None:
+            await copied(tensor.nbytes, partial(move_to_cpu, self._core.engine.arena, [tensor]))
+
+    async def _rework(self, tensor: WireTensor) -> WireTensor:
         output = self.plan.outputs[tensor.name]
+        if output.place is None:
+            await self._leave_gpu(tensor)
         if output.classes:
             labels = labels_of(self._core, self._model, tensor.name)
-            return classify(self._model, tensor, output.classes, labels)
+            return await classify(self._model, tensor, output.classes, labels)
         if output.place is not None:
             if tensor.nbytes > output.place.nbytes:
                 raise invalid(
@@ -114,7 +156,8 @@ class Inference:
                     f" ({output.place.nbytes} bytes) should be at least {tensor.nbytes} bytes"
                     " to hold the results"
                 )
-            self._regions[tensor.name].write(tensor, output.place.offset)
+            write = self._regions[tensor.name].write
+            await copied(tensor.nbytes, partial(write, tensor, output.place.offset))
         return tensor
 
 

@@ -150,7 +150,7 @@ def metrics_app(core: Core, latencies: bool) -> App:
         elif scope["method"] != "GET":
             await exchange.refuse_method("GET")
         else:
-            await exchange.reply(200, [(b"content-type", CONTENT_TYPE)], [exporter.render()])
+            await exchange.reply(200, [(b"content-type", CONTENT_TYPE)], [await exporter.render()])
 
     return app
 

@@ -14,6 +14,7 @@ from prometheus_client import Metric, generate_latest
 from pb_runtime.log import dropped_records
 from pb_runtime.server import admin
 from pb_runtime.server.core import Core
+from pb_runtime.server.steps import MANY, joined, pause
 from pb_runtime.snapshots import VersionSnapshot
 
 CONTENT_TYPE = b"text/plain; charset=utf-8"
@@ -71,14 +72,22 @@ class Exporter:
         self._core = core
         self._counters = _COUNTS + _LATENCIES if latencies else _COUNTS
 
-    def render(self) -> bytes:
-        return b"".join(map(_render, self._families()))
+    async def render(self) -> bytes:
+        parts, previous = [], ""
+        for family in self._families():
+            await pause()
+            parts.append(_render(family, family.name != previous))
+            previous = family.name
+        return await joined(parts)
 
     def _families(self) -> Iterator[Metric]:
+        """One with many samples comes as several in a row."""
         engine = self._core.engine
         models = admin.served(self._core)
-        ours = [_per_model(column, "counter", models) for column in self._counters]
-        ours += [_per_model(_PENDING, "gauge", models), _failures(models)]
+        groups = [models[at : at + MANY] for at in range(0, len(models) or 1, MANY)]
+        ours = [_per_model(column, "counter", some) for column in self._counters for some in groups]
+        ours += [_per_model(_PENDING, "gauge", some) for some in groups]
+        ours += map(_failures, groups)
         for key, value in engine.arena.usage().items():
             if key in _ARENA:
                 ours.append(family := Metric(f"pb_arena_{key}_bytes", _ARENA[key], "gauge"))
@@ -92,7 +101,7 @@ class Exporter:
             family.add_sample(family.name, {"reason": reason}, count)
         yield from ours
         taken = {family.name for family in ours}  # a name that comes twice fails the whole scrape
-        for name, custom in engine.metrics().items():
+        for name, custom in engine.metric_pages():
             if name not in taken:
                 yield _custom(name, custom)
 
@@ -143,14 +152,15 @@ class _One:
         self.collect = lambda: [family]
 
 
-def _render(family: Metric) -> bytes:
+def _render(family: Metric, with_heading: bool) -> bytes:
     """In Triton's form, which scripts parse: no `_total` on a counter, and plain numbers."""
     text = generate_latest(_One(family))
     description, kind, *samples = text.split(b"\n")
     if family.type == "counter":
         added, name = f"{family.name}_total".encode(), family.name.encode()
         description, kind = description.replace(added, name, 1), kind.replace(added, name, 1)
-    return b"\n".join([description, kind, *map(_with_plain_number, samples)])
+    heading = [description, kind] if with_heading else []
+    return b"\n".join([*heading, *map(_with_plain_number, samples)])
 
 
 def _with_plain_number(sample: bytes) -> bytes:

@@ -7,7 +7,7 @@ bytes that it was parsed from. It holds no region: those are looked up on each u
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,13 +34,16 @@ class Place(NamedTuple):
 
 
 class Input(NamedTuple):
-    """With neither `data` nor `place`, its bytes follow the request's head."""
+    """With neither `data` nor `place`, its bytes follow the request's head.
+
+    Long `data` comes in pieces, which can be read only once. Such a plan is never cached.
+    """
 
     name: str
     dtype: str
     shape: Shape
     nbytes: int
-    data: bytes | None = None
+    data: bytes | Iterator[bytes] | None = None
     place: Place | None = None
 
 
@@ -68,19 +71,14 @@ class RequestPlan:
 
 
 def make_plan(
-    inputs: Sequence[Input], outputs: Sequence[Output], parameters: Fields, request_id: str = ""
+    inputs: Sequence[Input],
+    outputs: Sequence[Output],
+    parameters: Fields,
+    request_id: str = "",
+    written: str = "",
 ) -> RequestPlan:
-    own = {key: value for key, value in parameters.items() if key not in _RESERVED}
-    for key, value in own.items():
-        if key.startswith("triton_"):
-            raise invalid(
-                f"parameter keys starting with 'triton_' are reserved for Triton usage: {key!r}"
-            )
-        if not isinstance(value, (bool, int, float, str)):
-            raise invalid(
-                f"parameter '{key}' has invalid type. It should be either 'int', 'bool',"
-                f" 'double' or 'string', not {shown(value)}"
-            )
+    """`written` has the model's own parameters as JSON, if `parameters` does not."""
+    own = own_parameters(parameters) if parameters else ""
     sequence = parameters.get("sequence_id")
     return RequestPlan(
         tuple(inputs),
@@ -95,31 +93,64 @@ def make_plan(
         | SEQUENCE_END * switch(parameters, "sequence_end"),
         whole(parameters, "priority"),
         whole(parameters, "timeout"),
-        encode_parameters(own) if own else "",
+        written or own,
     )
 
 
-_RESERVED = frozenset(
+def own_parameters(parameters: Fields) -> str:
+    own = {key: value for key, value in parameters.items() if key not in RESERVED}
+    for key, value in own.items():
+        if key.startswith("triton_"):
+            raise invalid(
+                "parameter keys starting with 'triton_' are reserved for Triton usage:"
+                f" {brief(key)!r}"
+            )
+        if not isinstance(value, (bool, int, float, str)):
+            raise invalid(
+                f"parameter '{brief(key)}' has invalid type. It should be either 'int', 'bool',"
+                f" 'double' or 'string', not {shown(value)}"
+            )
+    return encode_parameters(own) if own else ""
+
+
+def brief(text: str, most: int = 1024) -> str:
+    """A name or a message, without its middle if it is too long to send back."""
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+# All that is read of the parameters of an input or an output.
+TENSOR_PARAMETERS = frozenset(
+    {"shared_memory_region", "shared_memory_offset", "shared_memory_byte_size"}
+    | {"binary_data_size", "binary_data", "classification"}
+)
+RESERVED = frozenset(
     {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout"}
     | {"binary_data_output", "triton_enable_empty_final_response"}
 )
 
 
-def check_layout(name: Any, dtype: Any, shape: Any) -> Shape:
+def check_layout(name: Any, dtype: Any, shape: Any, rank: int = 0) -> Shape:
+    """With a `rank`, `shape` may be only the first dimensions of one that has too many."""
     if not isinstance(name, str) or not name:
         raise invalid(f"an input's 'name' must be a string that is not empty, not {shown(name)}")
     if dtype not in dtypes.NAMES[1:]:
         known = ", ".join(dtypes.NAMES[1:])
-        raise invalid(f"invalid datatype for input '{name}': {shown(dtype)} is not one of {known}")
+        raise invalid(
+            f"invalid datatype for input '{brief(name)}': {shown(dtype)} is not one of {known}"
+        )
     if not isinstance(shape, list) or any(type(dim) is not int or dim < 0 for dim in shape):
         raise invalid(
-            f"the 'shape' of input '{name}' must be a list of whole numbers, none of them"
+            f"the 'shape' of input '{brief(name)}' must be a list of whole numbers, none of them"
             f" negative, not {shown(shape)}"
         )
     if len(shape) > MAX_RANK:
-        raise invalid(f"input '{name}' has {len(shape)} dimensions; the most is {MAX_RANK}")
+        raise invalid(
+            f"input '{brief(name)}' has {rank or len(shape)} dimensions; the most is {MAX_RANK}"
+        )
     if not holds(_least_size(dtype, shape), dtype, tuple(shape)):
-        raise invalid(f"the 'shape' of input '{name}' overflows: {shape} has too many elements")
+        raise invalid(
+            f"the 'shape' of input '{brief(name)}' overflows: {shape} has too many elements"
+        )
     return tuple(shape)
 
 
@@ -130,8 +161,9 @@ def sized_input(
     if not holds(nbytes, dtype, shape):
         least = "at least " if dtype == "BYTES" else ""
         raise invalid(
-            f"input byte size mismatch for input '{name}' for model '{model}'. Expected"
-            f" {least}{_least_size(dtype, shape)}, got {nbytes}, for {dtype} of shape {list(shape)}"
+            f"input byte size mismatch for input '{brief(name)}' for model '{model}'."
+            f" Expected {least}{_least_size(dtype, shape)}, got {nbytes},"
+            f" for {dtype} of shape {list(shape)}"
         )
     return Input(name, dtype, shape, nbytes, None, place)
 
@@ -143,7 +175,9 @@ def make_output(name: Any, parameters: Fields, binary: bool) -> Output:
     if classes and place:
         raise invalid(f"Output can't set both 'shared_memory_region' and 'classification': {name}")
     if "classification" in parameters and not classes:
-        raise invalid(f"invalid value for 'classification' of output '{name}': expected >= 1")
+        raise invalid(
+            f"invalid value for 'classification' of output '{brief(name)}': expected >= 1"
+        )
     return Output(name, switch(parameters, "binary_data", binary), classes, place)
 
 

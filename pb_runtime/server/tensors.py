@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
+from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
 from pb_runtime.server.plan import Input
+from pb_runtime.server.steps import copied
 from pb_runtime.wire.tensor import WireTensor
 
 _BYTE = np.dtype(np.uint8)
+
+
+async def reserve(arena: Arena, nbytes: int) -> Block:
+    """Pages that are not at hand cost about as much as a copy."""
+    return arena.take(nbytes) or await copied(nbytes, partial(arena.allocate, nbytes))
 
 
 def blank(block: Block, spec: Input) -> tuple[WireTensor, memoryview]:

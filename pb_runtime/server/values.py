@@ -7,18 +7,22 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from pb_runtime.server import steps
 from pb_runtime.server.nesting import contradicts
-from pb_runtime.server.plan import Input, Shape
+from pb_runtime.server.plan import Input, Shape, brief
 from pb_runtime.server.refusals import invalid, shown
-from pb_runtime.wire import strings
+from pb_runtime.wire import dtypes, strings
 from pb_runtime.wire.tensor import WireTensor
 
-_LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<I")
 _FORMATS = {
     "BOOL": "?",
     "UINT8": "B",
@@ -33,6 +37,9 @@ _FORMATS = {
     "FP32": "f",
     "FP64": "d",
 }
+_layout = lru_cache(256)(struct.Struct)
+_MOST_STRINGS = 8192  # that are walked in one step
+_INTEGERS: set[type] = {int}
 _TYPES: dict[str, set[type]] = {
     "BOOL": {bool},
     "BYTES": {str, bytes},
@@ -42,53 +49,76 @@ _TYPES: dict[str, set[type]] = {
 
 def listed_input(name: str, dtype: str, shape: Shape, values: list[Any]) -> Input:
     """`values` is flat or nested, in row-major order."""
+    values, nesting = flatten(name, dtype, values)
+    check_nesting(name, shape, nesting)
+    data = pack(name, dtype, values)
+    return Input(name, dtype, shape, len(data), data)
+
+
+def flatten(name: str, dtype: str, values: list[Any]) -> tuple[list[Any], list[int]]:
+    """The values, if they are all of the right type, and the length of the lists at each level."""
     if dtype == "BF16":
-        raise invalid(f"input '{name}' is BF16, which can be sent only as binary data")
+        raise invalid(f"input '{brief(name)}' is BF16, which can be sent only as binary data")
     types = set(map(type, values))
     nesting = [len(values)]
     while types == {list}:
         if len(lengths := set(map(len, values))) > 1:
-            raise invalid(
-                f"input '{name}' has rows of different lengths, from {min(lengths)} to"
-                f" {max(lengths)}; a tensor's rows are all as long, so pad them"
-            )
+            raise ragged(name, lengths)
         nesting += lengths
         values = list(chain.from_iterable(values))
         types = set(map(type, values))
-    if wrong := types - _TYPES.get(dtype, {int}):
-        example = next(value for value in values if type(value) in wrong)
-        raise invalid(f"input '{name}' is {dtype}, which cannot hold {shown(example)}")
-    if len(values) != math.prod(shape):
+    if wrong := types - _TYPES.get(dtype, _INTEGERS):
+        raise cannot_hold(name, dtype, next(value for value in values if type(value) in wrong))
+    return values, nesting
+
+
+def ragged(name: str, lengths: Collection[int]) -> Exception:
+    return invalid(
+        f"input '{brief(name)}' has rows of different lengths, from {min(lengths)} to"
+        f" {max(lengths)}; a tensor's rows are all as long, so pad them"
+    )
+
+
+def cannot_hold(name: str, dtype: str, value: object) -> Exception:
+    return invalid(f"input '{brief(name)}' is {dtype}, which cannot hold {shown(value)}")
+
+
+def check_nesting(name: str, shape: Shape, nesting: list[int]) -> None:
+    if math.prod(nesting) != math.prod(shape):
         raise invalid(
-            f"input '{name}' has {len(values)} values, but its shape {list(shape)}"
+            f"input '{brief(name)}' has {math.prod(nesting)} values, but its shape {list(shape)}"
             f" needs {math.prod(shape)}"
         )
     if len(nesting) > 1 and contradicts(nesting, shape):
         raise invalid(
-            f"the values of input '{name}' are nested as {nesting}, but its shape is"
+            f"the values of input '{brief(name)}' are nested as {nesting}, but its shape is"
             f" {list(shape)}; nest them as the shape says, or send one flat list"
         )
-    try:
-        data = _pack(dtype, values)
-    except (struct.error, OverflowError) as error:
-        raise invalid(f"input '{name}' has a value out of range for {dtype}: {error}") from None
-    return Input(name, dtype, shape, len(data), data)
 
 
-def _pack(dtype: str, values: list[Any]) -> bytes:
+def pack(name: str, dtype: str, values: list[Any]) -> bytes:
     if dtype == "BYTES":
         return strings.serialize(np.fromiter(values, object, len(values)))
-    return struct.pack(f"<{len(values)}{_FORMATS[dtype]}", *values)
+    try:
+        # Unlike `struct.pack`, this copies the list only once to make its arguments.
+        return _layout(f"<{len(values)}{_FORMATS[dtype]}").pack(*values)
+    except (struct.error, OverflowError) as error:
+        message = f"input '{brief(name)}' has a value out of range for {dtype}: {error}"
+        raise invalid(message) from None
 
 
-def check_strings(tensor: WireTensor) -> None:
+async def check_strings(tensor: WireTensor) -> None:
     """Refuse a BYTES tensor that is not exactly as many whole elements as its shape says."""
     data, size, wanted = tensor.buffer(), tensor.nbytes, math.prod(tensor.shape)
-    unpack = _LENGTH.unpack_from
+    unpack = LENGTH.unpack_from
     end = count = 0
     while count < wanted and end + 4 <= size:
-        end += 4 + unpack(data, end)[0]
-        count += 1
+        if wanted > steps.MANY:
+            await steps.pause()
+        until = count + _MOST_STRINGS if wanted - count > _MOST_STRINGS else wanted
+        while count < until and end + 4 <= size:
+            end += 4 + unpack(data, end)[0]
+            count += 1
     if end == size and count == wanted:
         return
     if end == size:
@@ -98,14 +128,56 @@ def check_strings(tensor: WireTensor) -> None:
     else:
         problem = f"but its {size} bytes end in the middle of one"
     raise invalid(
-        f"expected {wanted} string elements for inference input '{tensor.name}', {problem}"
+        f"expected {wanted} string elements for inference input '{brief(tensor.name)}', {problem}"
     )
 
 
+def string_runs(tensor: WireTensor) -> Iterator[tuple[int, list[bytes] | memoryview]]:
+    """An output's elements: as many as fill a piece, or one long one. Each with its first index."""
+    data, at, count = memoryview(tensor.buffer()), 0, 0
+    while at + 4 <= len(data):
+        if (size := 4 + LENGTH.unpack_from(data, at)[0]) > len(data) - at:
+            break
+        if size > steps.PIECE:
+            yield count, data[at + 4 : at + size]
+            count += 1
+        else:
+            elements, size = _whole_strings(bytes(data[at : at + steps.PIECE]))
+            yield count, elements
+            count += len(elements)
+        at += size
+    if at != len(data) or count != math.prod(tensor.shape):
+        raise invalid(
+            f"BYTES tensor '{tensor.name}' is malformed: its {len(data)} bytes are not"
+            f" {math.prod(tensor.shape)} string elements"
+        )
+
+
+def _whole_strings(window: bytes) -> tuple[list[bytes], int]:
+    """The elements that end within `window`, and their size."""
+    # In short texts, only a length has zeros. Splitting those is far faster than walking them.
+    if (end := window.rfind(bytes(3)) - 1) > 0 and bytes(4) not in window:
+        with suppress(ValueError):
+            return strings.deserialize(window[:end], window.count(0, 0, end) // 3).tolist(), end
+    elements, end, size, unpack = [], 0, len(window), LENGTH.unpack_from
+    while (start := end + 4) <= size and (after := start + unpack(window, end)[0]) <= size:
+        elements.append(window[start:after])
+        end = after
+    return elements, end
+
+
 def numbers_of(tensor: WireTensor) -> np.ndarray[Any, Any]:
-    """A flat array of a numeric tensor, with 16-bit floats widened."""
-    if tensor.dtype == "BF16":
-        bits = np.frombuffer(tensor.buffer(), np.uint16).astype(np.uint32)
-        return (bits << np.uint32(16)).view(np.float32)
-    array = tensor.to_array().reshape(-1)
-    return array.astype(np.float32) if tensor.dtype == "FP16" else array
+    """A flat array of a numeric tensor, for `widened`. It holds the tensor's block."""
+    if tensor.dtype == "BF16":  # which NumPy knows only if ml_dtypes is installed
+        tensor = tensor.alias(tensor.name)
+        tensor.dtype = "UINT16"
+    if isinstance(tensor.data, bytes):
+        return np.frombuffer(tensor.data, dtypes.to_numpy(tensor.dtype))
+    return tensor.to_array().reshape(-1)
+
+
+def widened(numbers: np.ndarray[Any, Any], dtype: str) -> np.ndarray[Any, Any]:
+    """With 16-bit floats as 32-bit ones."""
+    if dtype == "BF16":
+        return (numbers.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return numbers.astype(np.float32) if dtype == "FP16" else numbers

@@ -16,12 +16,13 @@ from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core, in_thread
 from pb_runtime.server.http.compression import Expander
 from pb_runtime.server.refusals import TooLarge, invalid
+from pb_runtime.server.steps import joined, pause
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 
 _STALL_SECONDS = 60.0
-_CHUNKS_IN_A_TURN = 16  # of those that have come already, before the loop serves others
+_MOST_AT_ONCE = 1 << 20  # of a chunk, since some ASGI servers give a whole body as one
 
 
 class Body:
@@ -55,10 +56,11 @@ class Body:
             chunk = await self._arrival()
             if (received := received + len(chunk)) > settings.max_input_size:
                 raise _too_large(settings.max_input_size)
+            chunks = [chunk]
             if expander is not None:
-                chunk = await in_thread(partial(expander.feed, chunk, not self._more))
-            self._ahead.append(chunk)
-            size += len(chunk)
+                chunks = await in_thread(partial(expander.feed, chunk, not self._more))
+            self._ahead += chunks
+            size += sum(map(len, chunks))
             self.admit_json(size if binary_from is None else min(size, binary_from), "at least ")
             if binary_from is not None:
                 self.core.engine.arena.require_fit(size - binary_from)
@@ -71,10 +73,15 @@ class Body:
                 " as binary data, or raise --http-max-decoded-size"
             )
 
+    @property
+    def has_come(self) -> bool:
+        """Whether all of it has, so that the next message can only be a disconnect."""
+        return not self._more
+
     def take(self, size: int) -> bytes | None:
         """The next bytes, if all of them have come. It spares a small request a coroutine."""
         start = self._at
-        if (end := start + size) > len(self._chunk):
+        if (end := start + size) > len(self._chunk) or size > _MOST_AT_ONCE:
             return None
         self._at = end
         return self._chunk[start:end]
@@ -82,10 +89,10 @@ class Body:
     async def read(self, size: int) -> bytes:
         parts: list[bytes] = []
         while True:
-            parts.append(self._chunk[self._at : self._at + size])
+            parts.append(self._chunk[self._at : self._at + min(size, _MOST_AT_ONCE)])
             self._at += len(parts[-1])
             if not (size := size - len(parts[-1])):
-                return b"".join(parts)
+                return parts[0] if len(parts) == 1 else await joined(parts)
             await self._next_chunk()
 
     async def wait_for(self, size: int) -> None:
@@ -120,7 +127,7 @@ class Body:
 
     async def _fill(self, room: memoryview) -> None:
         while True:
-            part = memoryview(self._chunk)[self._at : self._at + len(room)]
+            part = memoryview(self._chunk)[self._at : self._at + min(len(room), _MOST_AT_ONCE)]
             room[: len(part)] = part
             self._at += len(part)
             if not (room := room[len(part) :]):
@@ -128,8 +135,11 @@ class Body:
             await self._next_chunk()
 
     async def _next_chunk(self) -> None:
-        if self._ahead and len(self._ahead) % _CHUNKS_IN_A_TURN == 0:
-            await asyncio.sleep(0)
+        """Unless some of this one is left."""
+        if self._at < len(self._chunk):
+            return await pause()
+        if self._ahead:
+            await pause()
         self._chunk, self._at = self._ahead.popleft() if self._ahead else await self._arrival(), 0
 
     async def _arrival(self) -> bytes:

@@ -7,12 +7,10 @@ the same element of the next response. Bytes that are not text are escaped, so n
 from __future__ import annotations
 
 import codecs
-import json
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import orjson
-
-from pb_runtime.wire.tensor import WireTensor
+from pb_runtime.server.http.replies import Strings, escaped, slices
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -24,24 +22,33 @@ class _Cut(NamedTuple):
     tail: bytes  # as much of that character as has come
 
 
-class Characters:
+class Characters(Strings):
     """One request's. It is given the responses in order."""
 
-    __slots__ = ("_cuts", "_sizes")
+    __slots__ = ("_cuts", "_sizes", "is_last")
 
     def __init__(self) -> None:
+        self.is_last = False  # after the last response, no character can be finished
         self._cuts: dict[tuple[str, int], _Cut] = {}  # by output and index
         self._sizes: dict[str, int] = {}
 
-    def values_of(self, tensor: WireTensor, last: bool) -> bytes:
-        """A flat JSON array. After the `last` response, no character can be finished."""
-        elements = tensor.to_array().ravel().tolist()
-        self._sizes[tensor.name] = len(elements)
-        texts = [self._text((tensor.name, i), each, last) for i, each in enumerate(elements)]
-        try:
-            return orjson.dumps(texts)
-        except orjson.JSONEncodeError:  # only the standard library writes an escaped byte
-            return json.dumps(texts, separators=(",", ":")).encode()
+    def array(self, name: str, first: int, elements: list[bytes]) -> bytes:
+        self._sizes[name] = first + len(elements)
+        last = self.is_last
+        return escaped(
+            [self._text((name, i), each, last) for i, each in enumerate(elements, first)]
+        )
+
+    def pieces(self, name: str, index: int, element: memoryview) -> Iterator[str]:
+        self._sizes[name] = index + 1
+        start = tail = self._carried((name, index), element)
+        for piece in slices(element):
+            whole, tail = _decode(tail + piece)
+            yield whole
+        if tail and self.is_last:
+            yield _UNFINISHED
+        elif tail:
+            self._cuts[name, index] = _Cut(start + element, tail)
 
     def unfinished(self) -> dict[str, str | list[str]]:
         """At the end of a stream: by output, a mark for each character that is still waiting."""
@@ -55,14 +62,25 @@ class Characters:
     def _text(self, key: tuple[str, int], element: bytes, last: bool) -> str:
         if not element and not last:
             return ""
-        cut = self._cuts.pop(key, None)
-        # Some models send the whole text so far each time, and that has the tail in it already.
-        if cut is not None and not element.startswith(cut.element):
-            element = cut.tail + element
-        whole, length = codecs.utf_8_decode(element, "surrogateescape", False)
-        if not (tail := element[length:]):
+        if self._cuts:
+            element = self._carried(key, element) + element
+        whole, tail = _decode(element)
+        if not tail:
             return whole
         if last:
             return whole + _UNFINISHED
         self._cuts[key] = _Cut(element, tail)
         return whole
+
+    def _carried(self, key: tuple[str, int], element: bytes | memoryview) -> bytes:
+        """The start of a character that `element` finishes."""
+        cut = self._cuts.pop(key, None)
+        # Some models send the whole text so far each time, and that has the tail in it already.
+        if cut is None or bytes(element[: len(cut.element)]) == cut.element:
+            return b""
+        return cut.tail
+
+
+def _decode(data: bytes) -> tuple[str, bytes]:
+    whole, length = codecs.utf_8_decode(data, "surrogateescape", False)
+    return whole, data[length:]

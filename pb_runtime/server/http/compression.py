@@ -13,6 +13,7 @@ from pb_runtime.server.refusals import TooLarge, invalid, shown
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _OFFER = re.compile(rb"\s*(gzip|deflate|identity)(?:\s*;\s*q=([01](?:\.\d*)?))?\s*")
 _LARGEST_ON_LOOP = 16 * 1024
+_MOST_AT_ONCE = 256 * 1024  # zlib holds the GIL while it joins what one call has made
 
 
 class Expander:
@@ -23,9 +24,22 @@ class Expander:
         self._stream = zlib.decompressobj(_WINDOW_BITS[encoding])
         self._most = self._left = most
 
-    def feed(self, data: bytes, is_last: bool) -> bytes:
+    def feed(self, data: bytes, is_last: bool) -> list[bytes]:
+        pieces = []
+        for at in range(0, len(data), _MOST_AT_ONCE):
+            pieces.append(self._expand(data[at : at + _MOST_AT_ONCE]))
+            while len(pieces[-1]) == _MOST_AT_ONCE and not self._stream.eof:
+                pieces.append(self._expand(self._stream.unconsumed_tail))
+            if self._stream.unused_data:
+                break
+        if self._stream.unused_data or (is_last and not self._stream.eof):
+            problem = "is cut short, or is followed by something else"
+            raise invalid(f"the request's {self._name} data {problem}")
+        return pieces
+
+    def _expand(self, data: bytes) -> bytes:
         try:
-            expanded = self._stream.decompress(data, self._left + 1)
+            expanded = self._stream.decompress(data, min(self._left + 1, _MOST_AT_ONCE))
         except zlib.error as error:
             raise invalid(f"the request's body is not valid {self._name} data: {error}") from None
         self._left -= len(expanded)
@@ -34,9 +48,6 @@ class Expander:
                 f"the compressed body expands to more than {self._most} bytes; send it"
                 " uncompressed, or raise --http-max-decoded-size"
             )
-        if self._stream.unused_data or (is_last and not self._stream.eof):
-            problem = "is cut short, or is followed by something else"
-            raise invalid(f"the request's {self._name} data {problem}")
         return expanded
 
 
@@ -55,7 +66,9 @@ async def compress(
 def _compress(window_bits: int, parts: Sequence[bytes | memoryview]) -> list[bytes]:
     # Tensors gain little from the higher levels, which take several times as long.
     stream = zlib.compressobj(1, wbits=window_bits)
-    return [*map(stream.compress, parts), stream.flush()]
+    views = [memoryview(part) for part in parts]
+    pieces = (v[at : at + _MOST_AT_ONCE] for v in views for at in range(0, len(v), _MOST_AT_ONCE))
+    return [b"".join([*map(stream.compress, pieces), stream.flush()])]
 
 
 def _choose(accepted: bytes) -> bytes:

@@ -1,99 +1,108 @@
-"""JSON in and out, with NaN and Infinity as Triton's clients write and read them."""
+"""A request's JSON, with NaN and Infinity as Triton's clients write them.
+
+In a long document, a value that is longer than a piece is a `Long`, and is read part by part.
+So the values of a document never all exist at once.
+"""
 
 from __future__ import annotations
 
-import json
-from typing import Any
+from collections.abc import Awaitable, Callable, Container
+from typing import Any, TypeVar
 
-import numpy as np
-import orjson
-
+from pb_runtime.errors import InferenceError
+from pb_runtime.server import steps
+from pb_runtime.server.http.outline import (
+    LongArray,
+    LongObject,
+    LongString,
+    Outline,
+    load,
+    loads,
+    text_in,
+    whole_elements,
+)
 from pb_runtime.server.refusals import invalid, shown
-from pb_runtime.server.values import numbers_of
-from pb_runtime.wire.tensor import WireTensor
 
+T = TypeVar("T")
 Document = dict[str, Any]
 
-_KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string"}
+_KINDS: dict[type, tuple[str, type]] = {
+    dict: ("an object", LongObject),
+    list: ("an array", LongArray),
+    str: ("a string", LongString),
+}
+_MOST_OTHERS = 16
 
 
-def parse(text: bytes, most_depth: int) -> Document:
+async def read(text: bytes, most_depth: int, interpret: Callable[[Any], Awaitable[T]]) -> T:
+    """What `interpret` makes of a JSON object.
+
+    It must not act on it, since the parts that it leaves out may still prove malformed.
+    """
     try:
-        document = _loads(text)
+        if len(text) > steps.PIECE:
+            return await _read_long(Outline(text), most_depth, interpret)
+        if len(text) > steps.SMALL:
+            await steps.pause()
+        document = loads(text)
+        if type(document) is not dict:
+            raise _not_an_object(document)
+        if len(text) > 2 * most_depth and text.count(b"[") + text.count(b"{") > most_depth:
+            whole_elements(text, most_depth)
+        return await interpret(document)
     except RecursionError:
-        raise _too_deep(most_depth) from None
-    except ValueError as error:
-        if "depth" in str(error) or "recursion" in str(error):
-            raise _too_deep(most_depth) from None
-        raise invalid(f"failed to parse the request JSON buffer: {error}") from None
-    if not isinstance(document, dict):
-        raise invalid(f"the request's JSON must be an object, not {shown(document)}")
-    if text.count(b"[") + text.count(b"{") > most_depth:
-        _check_depth(document, most_depth)
-    return document
+        raise invalid(
+            f"the request's JSON is nested more than {most_depth} levels deep (--max-json-depth)"
+        ) from None
 
 
-def _loads(text: bytes) -> Any:
+async def _read_long(
+    outline: Outline, most_depth: int, interpret: Callable[[Any], Awaitable[T]]
+) -> T:
+    document = await outline.scan(most_depth)
     try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        if not error.doc.startswith(("NaN", "Infinity", "-Infinity"), error.pos):
-            raise
-    document = json.loads(text)
-    json.dumps(document, ensure_ascii=False).encode()  # unlike orjson, it lets half a surrogate in
-    return document
+        if type(document) is not LongObject:
+            raise _not_an_object(document)
+        result = await interpret(document)
+    except InferenceError:
+        await outline.check()  # a document that is malformed is refused for that
+        raise
+    await outline.check()
+    return result
 
 
-def _check_depth(document: Document, most: int) -> None:
-    level: list[Any] = [document]
-    for _ in range(most):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is list or type(child) is dict
-        ]
-        if not level:
-            return
-    raise _too_deep(most)
+def _not_an_object(document: Any) -> Exception:
+    return invalid(f"the request's JSON must be an object, not {shown(document)}")
 
 
-def _too_deep(most: int) -> Exception:
-    return invalid(f"the request's JSON is nested more than {most} levels deep (--max-json-depth)")
+async def picked(keys: Container[str], document: Document | LongObject) -> Document:
+    """Of a long object, the members with these keys, and the first few others to be quoted."""
+    if isinstance(document, dict):
+        return document
+    found: Document = {}
+    for part in document.parts:
+        for key, value in (await load(part)).items():
+            if key in keys:
+                found[key] = await text_in(value) if type(value) is LongString else value
+            elif len(found) < _MOST_OTHERS or key in found:
+                found[key] = value
+    return found
 
 
 def member(document: Document, key: str, kind: type, default: Any = None) -> Any:
-    """Without a default, it is required."""
+    """Without a default, it is required. It may be the `Long` of its kind."""
     value = document.get(key)
     if value is None:
         if default is None:
             raise invalid(f"the request lacks '{key}', in {shown(document)}")
         return default
-    if not isinstance(value, kind):
-        raise invalid(f"'{key}' must be {_KINDS[kind]}, not {shown(value)}")
+    if type(value) is not kind and type(value) is not _KINDS[kind][1]:
+        raise invalid(f"'{key}' must be {_KINDS[kind][0]}, not {shown(value)}")
     return value
 
 
-def objects(document: Document, key: str, default: list[Document] | None = None) -> list[Document]:
-    items: list[Document] = member(document, key, list, default)
-    if not all(type(item) is dict for item in items):
-        raise invalid(f"'{key}' must be an array of objects, not {shown(items)}")
+def objects(key: str, items: list[Any]) -> list[Any]:
+    for item in items:
+        if type(item) is not dict and type(item) is not LongObject:
+            raise invalid(f"'{key}' must be an array of objects, not {shown(items)}")
     return items
-
-
-def values_of(tensor: WireTensor, errors: str = "strict") -> bytes:
-    """A flat JSON array. `errors` says what becomes of strings that are not UTF-8."""
-    if tensor.dtype == "BYTES":
-        try:
-            return orjson.dumps([item.decode("utf-8", errors) for item in tensor.to_array().flat])
-        except UnicodeDecodeError:
-            raise invalid(
-                f"output '{tensor.name}' holds bytes that are not UTF-8, which JSON cannot carry;"
-                " ask for it with the parameter binary_data"
-            ) from None
-    numbers = numbers_of(tensor)
-    if numbers.dtype.kind == "f":
-        if not np.isfinite(numbers).all():  # orjson would write null
-            return json.dumps(numbers.tolist(), separators=(",", ":")).encode()
-        numbers = numbers.astype(np.float64)  # so that a client's doubles are the exact values
-    return orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)

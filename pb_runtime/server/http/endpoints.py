@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import base64
 from functools import partial
+from typing import Any
+
+import orjson
 
 from pb_runtime.server import admin
-from pb_runtime.server.http.documents import member
-from pb_runtime.server.http.exchange import HttpExchange
-from pb_runtime.server.plan import switch, whole
+from pb_runtime.server.http.documents import member, picked
+from pb_runtime.server.http.exchange import JSON, HttpExchange
+from pb_runtime.server.http.outline import LongString, parts_of, text_in
+from pb_runtime.server.http.outline import load as load_part
+from pb_runtime.server.plan import brief, switch, whole
 from pb_runtime.server.refusals import invalid
+from pb_runtime.server.steps import joined, pause
 from pb_runtime.server.system_region import SystemRegion
 
 
@@ -40,26 +46,40 @@ async def model_config(exchange: HttpExchange, model: str, version: str) -> None
 
 
 async def statistics(exchange: HttpExchange, model: str = "", version: str = "") -> None:
-    await exchange.reply_json(admin.statistics(exchange.core, model, version))
+    entries = []
+    for each in admin.counted(exchange.core, model, version):
+        await pause()
+        entries.append(orjson.dumps(admin.statistics_of(each)))
+    await exchange.reply(200, [JSON], [b'{"model_stats":[%b]}' % b",".join(entries)])
 
 
 async def index(exchange: HttpExchange) -> None:
-    only_ready = switch(await exchange.document(), "ready")
+    only_ready = switch(await exchange.document("ready"), "ready")
     await exchange.reply_json(await admin.index(exchange.core, only_ready))
 
 
 async def load(exchange: HttpExchange, model: str) -> None:
-    parameters = member(await exchange.document(), "parameters", dict, {})
-    config = member(parameters, "config", str, "")
-    files = {
-        key: _decode(key, member(parameters, key, str)) for key in parameters if key != "config"
-    }
+    config, files = await exchange.interpret(_overrides)
     await admin.load(exchange.core, model, config or None, files)
     await exchange.reply_json(None)
 
 
+async def _overrides(document: Any) -> tuple[str, dict[str, bytes]]:
+    config: str | LongString = ""
+    files = {}
+    for part in parts_of(member(await picked({"parameters"}, document), "parameters", dict, {})):
+        parameters = await load_part(part)
+        for key in parameters:
+            if key == "config":
+                config = member(parameters, key, str, "")
+            else:
+                files[key] = await _decode(key, member(parameters, key, str))
+    return await text_in(config) if isinstance(config, LongString) else config, files
+
+
 async def unload(exchange: HttpExchange, model: str) -> None:
-    parameters = member(await exchange.document(), "parameters", dict, {})
+    document = await exchange.document("parameters")
+    parameters = await picked({"unload_dependents"}, member(document, "parameters", dict, {}))
     await admin.unload(exchange.core, model, switch(parameters, "unload_dependents"))
     await exchange.reply_json(None)
 
@@ -69,7 +89,7 @@ async def region_status(exchange: HttpExchange, kind: str, name: str) -> None:
 
 
 async def register(exchange: HttpExchange, kind: str, name: str) -> None:
-    document = await exchange.document()
+    document = await exchange.document("byte_size", "key", "offset", "raw_handle", "device_id")
     if "byte_size" not in document:
         raise invalid("Shared memory register request has no 'byte_size' field")
     byte_size = whole(document, "byte_size")
@@ -77,7 +97,8 @@ async def register(exchange: HttpExchange, kind: str, name: str) -> None:
         key, offset = member(document, "key", str), whole(document, "offset")
         exchange.core.regions.register(name, partial(SystemRegion, name, key, offset, byte_size))
     else:
-        handle = _decode("raw_handle", member(member(document, "raw_handle", dict), "b64", str))
+        encoded = await picked({"b64"}, member(document, "raw_handle", dict))
+        handle = await _decode("raw_handle", member(encoded, "b64", str))
         admin.register_cuda(exchange.core, name, handle, whole(document, "device_id"), byte_size)
     await exchange.reply_json(None)
 
@@ -92,16 +113,25 @@ async def log_settings(exchange: HttpExchange) -> None:
 
 
 async def update_log_settings(exchange: HttpExchange) -> None:
-    await exchange.reply_json(admin.log_settings(exchange.core, await exchange.document()))
+    changes = await exchange.document("log_format")  # the others are among its first few members
+    await exchange.reply_json(admin.log_settings(exchange.core, changes))
 
 
 async def trace(exchange: HttpExchange, *_: str) -> None:
     raise admin.no_tracing()
 
 
-def _decode(what: str, text: str) -> bytes:
+async def _decode(what: str, text: str | LongString) -> bytes:
+    pieces, left = [], ""
     try:
-        # The C++ client breaks its lines.
-        return base64.b64decode("".join(text.split()), validate=True)
+        for part in parts_of(text):
+            if whole_groups := max(len(left) - 4, 0) // 4 * 4:  # the last group may be padded
+                if "=" in left[:whole_groups]:
+                    raise ValueError("Excess data after padding")
+                pieces.append(base64.b64decode(left[:whole_groups], validate=True))
+            # The C++ client breaks its lines.
+            left = left[whole_groups:] + "".join((await load_part(part)).split())
+        pieces.append(base64.b64decode(left, validate=True))
     except ValueError as error:
-        raise invalid(f"'{what}' is not valid base64: {error}") from None
+        raise invalid(f"'{brief(what)}' is not valid base64: {error}") from None
+    return await joined(pieces)

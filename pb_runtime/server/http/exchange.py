@@ -6,7 +6,8 @@ import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import orjson
 
@@ -18,9 +19,11 @@ from pb_runtime.server.http import documents
 from pb_runtime.server.http.body import Body, Message, Receive
 from pb_runtime.server.http.disconnects import sweeper_of
 from pb_runtime.server.inference import Inference, add_trace_context, forwarded
-from pb_runtime.server.plan import RequestPlan
+from pb_runtime.server.plan import RequestPlan, brief
 from pb_runtime.server.refusals import TooLarge, invalid, shown, text_of
+from pb_runtime.server.steps import pause
 
+T = TypeVar("T")
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
@@ -28,6 +31,9 @@ Headers = list[tuple[bytes, bytes]]
 JSON = (b"content-type", b"application/json")
 
 _LARGEST_JOINED = 64 * 1024
+_LARGEST_SLICE = 1 << 20
+_LONGEST_UNWATCHED = 1 << 20  # bytes of JSON
+_LONGEST_ERROR = 256 << 10  # characters
 _STATUS = {
     Code.INTERNAL: 500,
     Code.NOT_FOUND: 404,
@@ -55,11 +61,36 @@ class HttpExchange:
         encoding = self.headers.get(b"content-encoding", b"identity").lower()
         return self.body.open(size, encoding, binary_from)
 
-    async def document(self) -> documents.Document:
-        """The whole body as a JSON object. An empty one counts as {}."""
+    async def document(self, *keys: str) -> documents.Document:
+        """The body as a JSON object, of which the caller reads only these members."""
+        return await self.interpret(partial(documents.picked, keys))
+
+    async def interpret(self, reader: Callable[[Any], Awaitable[T]]) -> T:
+        """As `documents.read`, for the whole body. An empty one counts as {}."""
         self.body.admit_json(size := await self.open_body())
-        text = await self.body.read(size)
-        return documents.parse(text or b"{}", self.core.settings.max_json_depth)
+        text = self.body.take(size) or await self.body.read(size)
+        work = documents.read(text or b"{}", self.core.settings.max_json_depth, reader)
+        return await self.unless_gone(size, work)
+
+    def unless_gone(self, size: int, work: Awaitable[T]) -> Awaitable[T]:
+        """Work on `size` bytes. If that is long, it stops when the client disconnects."""
+        return self._watched(work) if size > _LONGEST_UNWATCHED and self.body.has_come else work
+
+    async def _watched(self, work: Awaitable[T]) -> T:
+        task, gone = asyncio.ensure_future(work), asyncio.ensure_future(self._disconnect())
+        try:
+            await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not task.done():
+                raise InferenceError("the client disconnected", Code.CANCELLED)
+            return task.result()
+        finally:
+            task.cancel()
+            gone.cancel()
+            del task, work  # its error refers to this frame, and that cycle would pin the body
+
+    async def _disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
 
     # The inference.
 
@@ -89,8 +120,7 @@ class HttpExchange:
             call.close()
 
     async def _close_on_disconnect(self, call: Call) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+        await self._disconnect()
         call.cancel("the client disconnected")
 
     # The reply.
@@ -102,11 +132,23 @@ class HttpExchange:
         headers.append((b"content-length", b"%d" % size))
         send = self.send
         await send({"type": "http.response.start", "status": status, "headers": headers})
-        if size <= _LARGEST_JOINED or not self.core.settings.sends_views:
+        if size <= _LARGEST_JOINED:
             return await send({"type": "http.response.body", "body": b"".join(parts)})
+        if not self.core.settings.sends_views:
+            return await self.send_slices(parts, False)
         for part in parts[:-1]:
             await send({"type": "http.response.body", "body": part, "more_body": True})
         await send({"type": "http.response.body", "body": parts[-1]})
+
+    async def send_slices(self, parts: Sequence[bytes | memoryview], more: bool) -> None:
+        """For a server that copies what it is given, as each does to frame a stream."""
+        for view in [memoryview(part) for part in parts]:
+            for at in range(0, len(view), _LARGEST_SLICE):
+                await pause()
+                body = bytes(view[at : at + _LARGEST_SLICE])
+                await self.send({"type": "http.response.body", "body": body, "more_body": True})
+        if not more:
+            await self.send({"type": "http.response.body", "body": b""})
 
     async def reply_json(self, document: object) -> None:
         await self.reply(200, [JSON], [b"" if document is None else orjson.dumps(document)])
@@ -134,4 +176,5 @@ def status_of(error: InferenceError) -> int:
 
 
 def error_json(error: InferenceError) -> bytes:
-    return json.dumps({"error": text_of(error)}, separators=(",", ":")).encode()
+    text = brief(text_of(error), _LONGEST_ERROR)
+    return json.dumps({"error": text}, separators=(",", ":")).encode()

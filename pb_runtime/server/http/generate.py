@@ -5,20 +5,22 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-from typing import Any
+from functools import partial
 
 import orjson
 
 from pb_runtime.errors import InferenceError, MissingInput, restate
 from pb_runtime.server.http.characters import Characters
-from pb_runtime.server.http.documents import Document, member, values_of
+from pb_runtime.server.http.documents import Document
 from pb_runtime.server.http.exchange import JSON, HttpExchange, error_json, status_of
+from pb_runtime.server.http.generate_plans import plan_for
+from pb_runtime.server.http.replies import Omitted, filled, mark, values_of
 from pb_runtime.server.inference import Inference, fetch, make_request
-from pb_runtime.server.plan import Input, make_plan, parse_version
-from pb_runtime.server.refusals import expected, invalid, shown
-from pb_runtime.server.values import listed_input
-from pb_runtime.snapshots import ModelInfo
+from pb_runtime.server.plan import parse_version
+from pb_runtime.server.refusals import expected, shown
+from pb_runtime.server.steps import MANY, SMALL, SMALL_COPY, joined, pause
 from pb_runtime.wire.codec import Response
+from pb_runtime.wire.tensor import WireTensor
 
 _EVENT_STREAM = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -55,7 +57,13 @@ async def generate(exchange: HttpExchange, model: str, version: str) -> None:
             f" that generates various number of responses: '{model}' sent"
             f" {'more' if answers else 'none'}"
         )
-    await exchange.reply(200, [JSON], [_encode(inference, answers[0], Characters(), True)])
+    characters = Characters()
+    characters.is_last = True
+    text, omitted = _encode(inference, answers[0], characters)
+    if omitted:
+        size = sum(tensor.nbytes for tensor, _ in omitted)
+        text = await exchange.unless_gone(size, filled(text, omitted))
+    await exchange.reply(200, [JSON], [text])
 
 
 async def generate_stream(exchange: HttpExchange, model: str, version: str) -> None:
@@ -70,14 +78,18 @@ async def generate_stream(exchange: HttpExchange, model: str, version: str) -> N
         await send({"type": "http.response.start", "status": status, "headers": headers})
         characters = Characters()
         while True:
-            events = [_events(inference, response, characters)]
+            events = [await _events(inference, response, characters)]
             size = len(events[0])
             while call.ready and len(events) < _MOST_EVENTS_AT_ONCE and size < _MOST_BYTES_AT_ONCE:
                 response = await inference.take()
-                events.append(_events(inference, response, characters))
+                events.append(await _events(inference, response, characters))
                 size += len(events[-1])
-            body = b"".join(events)
-            await send({"type": "http.response.body", "body": body, "more_body": not response.last})
+            more = not response.last
+            if size > SMALL_COPY:
+                await exchange.send_slices(events, more)
+            else:
+                body = b"".join(events)
+                await send({"type": "http.response.body", "body": body, "more_body": more})
             if response.last:
                 return
             # A model that is always ahead must not keep the loop to itself.
@@ -91,79 +103,45 @@ async def generate_stream(exchange: HttpExchange, model: str, version: str) -> N
 
 async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
     core = exchange.core
-    document = await exchange.document()
-    model = core.model(name, number := parse_version(version))
-    declared = model.inputs
-    request_id = "" if "id" in declared else member(document, "id", str, "")
-    inputs: list[Input] = []
-    parameters: Document = {}
-    nested = {} if "parameters" in declared else member(document, "parameters", dict, {})
-    for key, value in [*document.items(), *nested.items()]:
-        if key in declared or (not declared and key not in (*nested, "id", "parameters")):
-            inputs.append(_input(model, key, value))
-        elif key != "parameters" and value is not None:
-            parameters[key] = value
-    plan = make_plan(inputs, [], parameters, request_id)
-    request = await make_request(plan, name, number, [await fetch(core, spec) for spec in inputs])
+    plan, model, keys = await exchange.interpret(partial(plan_for, core, name, version))
+    tensors: list[WireTensor] = []
+    for spec in plan.inputs:
+        if len(tensors) > MANY:
+            await pause()
+        tensors.append(await fetch(core, spec))
+    request = await make_request(plan, name, parse_version(version) if version else -1, tensors)
+    del tensors  # the request is their one owner
     request.is_decoupled = True
     try:
         return exchange.start(plan, request)
     except MissingInput as error:
         # A misspelt input is a parameter by now, so the refusal does not show it.
-        hint = f" The model's inputs are {list(declared)}"
-        if parameters:
-            hint += f", so {shown(list(parameters))} were taken as parameters"
+        hint = f" The model's inputs are {list(model.inputs)}"
+        if keys:
+            hint += f", so {shown(keys)} were taken as parameters"
         raise restate(error, f"{error.message}{hint}.") from None
 
 
-def _input(model: ModelInfo, name: str, value: Any) -> Input:
-    """The values go in the last variable dimension, and the other variable ones are 1."""
-    if isinstance(value, dict):
-        raise invalid(f"input '{name}' must be a value or an array of values, not an object")
-    values = value if isinstance(value, list) else [value]
-    declared = model.inputs.get(name)
-    if declared is None:
-        return listed_input(name, _guess_type(values), (len(values),), values)
-    if values and isinstance(values[0], list):
-        return listed_input(name, declared.dtype, _nested_shape(values, declared.outer), values)
-    shape = [1 if dim == -1 else dim for dim in declared.outer]
-    if variable := [index for index, dim in enumerate(declared.outer) if dim == -1]:
-        shape[variable[-1]] = len(values) // (math.prod(shape) or 1)
-    return listed_input(name, declared.dtype, tuple(shape), values)
-
-
-def _nested_shape(values: Any, declared: tuple[int, ...]) -> tuple[int, ...]:
-    shape: list[int] = []
-    while isinstance(values, list) and len(shape) < len(declared):
-        shape.append(len(values))
-        values = values[0] if values else None
-    return (1,) * (len(declared) - len(shape)) + tuple(shape)
-
-
-def _guess_type(values: list[Any]) -> str:
-    """For a model that declares no inputs."""
-    types = set(map(type, values))
-    names = {str: "BYTES", float: "FP64", int: "INT64", bool: "BOOL"}
-    return next((name for kind, name in names.items() if kind in types), "FP64")
-
-
-def _events(inference: Inference, response: Response, characters: Characters) -> bytes:
+async def _events(inference: Inference, response: Response, characters: Characters) -> bytes:
     """Nothing for an empty response, and one more event if the stream ends inside a character."""
-    event = _event(inference, response, characters)
+    event = await _event(inference, response, characters)
     if not response.last or not (unfinished := characters.unfinished()):
         return event
     marks = b"data: %b\n\n" % orjson.dumps(_heading(inference) | unfinished)
-    return event + marks if response.error is None else marks + event
+    return await joined([event, marks] if response.error is None else [marks, event])
 
 
-def _event(inference: Inference, response: Response, characters: Characters) -> bytes:
+async def _event(inference: Inference, response: Response, characters: Characters) -> bytes:
     """JSON escapes line ends, so no text can end an event early."""
     if response.error is not None:
         return b"data: %b\n\n" % error_json(response.error)
     if response.empty:
         return b""
     try:
-        return b"data: %b\n\n" % _encode(inference, response, characters, response.last)
+        characters.is_last = response.last
+        text, omitted = _encode(inference, response, characters)
+        event = b"data: %b\n\n" % text
+        return await filled(event, omitted) if omitted else event
     except Exception as error:  # the status has gone out already
         return b"data: %b\n\n" % error_json(expected(error))
 
@@ -176,13 +154,20 @@ def _heading(inference: Inference) -> Document:
     return document
 
 
-def _encode(inference: Inference, response: Response, characters: Characters, last: bool) -> bytes:
+def _encode(
+    inference: Inference, response: Response, characters: Characters
+) -> tuple[bytes, Omitted]:
     document = _heading(inference)
     if response.parameters:
         document |= _PARAMETERS.decode(response.parameters)
+    omitted: Omitted = []
+    size = 0
     for tensor in response.outputs:
-        is_text = tensor.dtype == "BYTES"
-        values = characters.values_of(tensor, last) if is_text else values_of(tensor)
+        if (size := size + tensor.nbytes) <= SMALL:
+            values = values_of(tensor, characters)
+        else:
+            values = mark(len(omitted))
+            omitted.append((tensor, characters))
         single = math.prod(tensor.shape) == 1
         document[tensor.name] = orjson.Fragment(values[1:-1] if single else values)
-    return orjson.dumps(document)
+    return orjson.dumps(document), omitted

@@ -4,34 +4,28 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from functools import lru_cache, partial
 from typing import Any
 
 import orjson
 
-from pb_runtime.server.core import in_thread
-from pb_runtime.server.http import compression, documents
-from pb_runtime.server.http.documents import Document, member, objects
+from pb_runtime.server.http import compression
+from pb_runtime.server.http.documents import Document
 from pb_runtime.server.http.exchange import JSON, HttpExchange, size_in
+from pb_runtime.server.http.infer_plans import parse_cached, parse_head
+from pb_runtime.server.http.replies import Omitted, Strings, filled, mark, values_of
 from pb_runtime.server.inference import Inference, fetch, make_request
 from pb_runtime.server.plan import (
-    CACHED_PLANS,
     LONGEST_CACHED,
     Input,
     RequestPlan,
-    check_layout,
-    make_output,
     make_plan,
     parse_version,
-    place_of,
     sized_input,
-    switch,
-    whole,
 )
 from pb_runtime.server.refusals import invalid
-from pb_runtime.server.tensors import blank, held
-from pb_runtime.server.values import listed_input
+from pb_runtime.server.steps import MANY, SMALL, pause
+from pb_runtime.server.tensors import blank, held, reserve
+from pb_runtime.server.values import LENGTH
 from pb_runtime.snapshots import ModelInfo
 from pb_runtime.wire import dtypes
 from pb_runtime.wire.codec import Response
@@ -40,6 +34,9 @@ from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 _HEAD_SIZE = b"inference-header-content-length"
 # A larger tensor gets its block only once a quarter of it has come.
 _LARGEST_ON_TRUST = 1 << 20
+_STRICT = Strings("strict")
+# A label that is not UTF-8 does not cost the class its score and index.
+_LENIENT = Strings("replace")
 _BINARY = (b"content-type", b"application/octet-stream")
 # Stock clients write the id first, and it is all that differs from one request to the next.
 _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)",(?=")').match
@@ -62,16 +59,21 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
             )
         body.admit_json(head_size)
         head = body.take(head_size) or await body.read(head_size)
-        parse = _parse
+        most_depth = core.settings.max_json_depth
         if head_size <= LONGEST_CACHED:
-            parse = _parse_cached
             if found := _LEADING_ID(head):
                 request_id, head = found[1].decode(), b"{" + head[found.end() :]
-        plan, binary_size = parse(model, head, core.settings.max_json_depth)
+            plan, binary_size = parse_cached(model, head, most_depth)
+        else:
+            parsed = exchange.unless_gone(head_size, parse_head(model, head, most_depth))
+            plan, binary_size = await parsed
+            del head, parsed
         if binary_size != size - head_size:
             raise _wrong_size(model, binary_size, size - head_size)
         tensors = []
         for spec in plan.inputs:
+            if len(tensors) > MANY:
+                await pause()
             tensors.append(_take_input(exchange, spec) or await _read_input(exchange, spec))
     request = await make_request(plan, model, number, tensors)
     request.request_id = plan.request_id or request_id
@@ -82,12 +84,16 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
         response = await inference.take()
         if response.error is not None:
             return await exchange.fail(response.error)
-        parts = _encode(inference, response)
+        parts, long = _encode(inference, response)
+        if long:
+            work = filled(parts[0], long)
+            parts[0] = await exchange.unless_gone(sum(each.nbytes for each, _ in long), work)
         headers = [JSON] if len(parts) == 1 else [_BINARY, (_HEAD_SIZE, b"%d" % len(parts[0]))]
         # No other reply is compressed: tritonclient.http.aio accepts gzip on every request,
         # but expands it only here.
         if b"accept-encoding" in exchange.headers:
-            parts = await compression.compress(exchange.headers[b"accept-encoding"], headers, parts)
+            accepted = exchange.headers[b"accept-encoding"]
+            parts[:] = await compression.compress(accepted, headers, parts)
         await exchange.reply(200, headers, parts)
     finally:
         exchange.finish(inference.call)
@@ -103,11 +109,12 @@ def _take_input(exchange: HttpExchange, spec: Input) -> WireTensor | None:
     return None
 
 
-async def _read_input(exchange: HttpExchange, spec: Input) -> WireTensor:
+async def _read_input(exchange: HttpExchange, spec: Input, start: bytes = b"") -> WireTensor:
+    """`start` has those of its bytes that do not come from the body."""
     if spec.data is not None or spec.place is not None:
         return await fetch(exchange.core, spec)
     if spec.nbytes <= INLINE_LIMIT:
-        data = await exchange.body.read(spec.nbytes)
+        data = start + await exchange.body.read(spec.nbytes - len(start))
         return WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, data)
     arena = exchange.core.engine.arena
     if spec.nbytes <= _LARGEST_ON_TRUST:
@@ -115,44 +122,10 @@ async def _read_input(exchange: HttpExchange, spec: Input) -> WireTensor:
     else:
         arena.require_fit(spec.nbytes)
         await exchange.body.wait_for(spec.nbytes // 4)
-        block = arena.take(spec.nbytes) or await in_thread(partial(arena.allocate, spec.nbytes))
-        tensor, room = blank(block, spec)
-    await exchange.body.read_into(room)
+        tensor, room = blank(await reserve(arena, spec.nbytes), spec)
+    room[: len(start)] = start
+    await exchange.body.read_into(room[len(start) :])
     return tensor
-
-
-def _parse(model: str, head: bytes, most_depth: int) -> tuple[RequestPlan, int]:
-    """A plan, and how many bytes must follow its head."""
-    document = documents.parse(head, most_depth)
-    parameters = member(document, "parameters", dict, {})
-    binary = switch(parameters, "binary_data_output")
-    inputs = [_parse_input(model, entry) for entry in objects(document, "inputs")]
-    outputs = [
-        make_output(entry.get("name"), member(entry, "parameters", dict, {}), binary)
-        for entry in objects(document, "outputs", [])
-    ]
-    plan = make_plan(inputs, outputs, parameters, member(document, "id", str, ""))
-    return plan, sum(spec.nbytes for spec in inputs if spec.data is None and spec.place is None)
-
-
-_parse_cached = lru_cache(CACHED_PLANS)(_parse)
-
-
-def _parse_input(model: str, entry: Document) -> Input:
-    name: Any = entry.get("name")
-    dtype: Any = entry.get("datatype")
-    shape = check_layout(name, dtype, entry.get("shape"))
-    parameters = member(entry, "parameters", dict, {})
-    place = place_of(name, parameters)
-    if ("data" in entry) + ("binary_data_size" in parameters) + (place is not None) != 1:
-        raise invalid(
-            "Input must set only one of the following fields: 'data', 'binary_data_size' in"
-            f" 'parameters', 'shared_memory_region' in 'parameters'. But '{name}' does not"
-        )
-    if "data" in entry:
-        return listed_input(name, dtype, shape, member(entry, "data", list))
-    nbytes = place.nbytes if place else whole(parameters, "binary_data_size")
-    return sized_input(model, name, dtype, shape, nbytes, place)
 
 
 def _wrong_size(model: str, declared: int, sent: int) -> Exception:
@@ -182,17 +155,18 @@ async def _read_raw(
             " it may have one variable dimension, or be a single BYTES element"
         )
     if declared.dtype == "BYTES":
-        spec = listed_input(name, "BYTES", (1,) * len(shape), [await exchange.body.read(size)])
+        spec = Input(name, "BYTES", (1,) * len(shape), LENGTH.size + size)
+        tensor = await _read_input(exchange, spec, LENGTH.pack(size))
     else:
         variable = size // (fixed * dtypes.ITEM_SIZE[declared.dtype] or 1)
         shape = tuple(variable if dim == -1 else dim for dim in shape)
         spec = sized_input(model.name, name, declared.dtype, shape, size)
-    tensor = _take_input(exchange, spec) or await _read_input(exchange, spec)
+        tensor = _take_input(exchange, spec) or await _read_input(exchange, spec)
     return make_plan([spec], [], {"binary_data_output": True}), [tensor]
 
 
-def _encode(inference: Inference, response: Response) -> Sequence[bytes | memoryview]:
-    """The JSON head, and then each binary output."""
+def _encode(inference: Inference, response: Response) -> tuple[list[Any], Omitted]:
+    """The JSON head, and then each binary output. And the outputs that the head has gaps for."""
     plan, request = inference.plan, inference.request
     document: Document = {"id": request.request_id} if request.request_id else {}
     document["model_name"] = request.model_name
@@ -201,6 +175,8 @@ def _encode(inference: Inference, response: Response) -> Sequence[bytes | memory
         document["parameters"] = orjson.Fragment(response.parameters)
     document["outputs"] = entries = []
     parts: list[bytes | memoryview] = [b""]
+    long: Omitted = []
+    size = 0
     for tensor in response.outputs:
         entry: Document = {"name": tensor.name, "datatype": tensor.dtype, "shape": tensor.shape}
         entries.append(entry)
@@ -211,8 +187,11 @@ def _encode(inference: Inference, response: Response) -> Sequence[bytes | memory
             entry["parameters"] = {"binary_data_size": tensor.nbytes}
             parts.append(held(tensor))
         else:
-            # A label that is not UTF-8 does not cost the class its score and index.
-            errors = "replace" if output and output.classes else "strict"
-            entry["data"] = orjson.Fragment(documents.values_of(tensor, errors))
+            strings = _LENIENT if output and output.classes else _STRICT
+            if (size := size + tensor.nbytes) <= SMALL:
+                entry["data"] = orjson.Fragment(values_of(tensor, strings))
+            else:
+                entry["data"] = orjson.Fragment(mark(len(long)))
+                long.append((tensor, strings))
     parts[0] = orjson.dumps(document)
-    return parts
+    return parts, long

@@ -1,0 +1,128 @@
+"""The plan of an `infer` request, from its JSON head."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from functools import lru_cache, partial
+from typing import Any
+
+from pb_runtime.server.http import documents
+from pb_runtime.server.http.documents import member, objects, picked
+from pb_runtime.server.http.long_values import Packed
+from pb_runtime.server.http.outline import LongArray, LongObject, LongString, load, text_in
+from pb_runtime.server.parameters import Gathered
+from pb_runtime.server.plan import (
+    CACHED_PLANS,
+    TENSOR_PARAMETERS,
+    Input,
+    Output,
+    RequestPlan,
+    brief,
+    check_layout,
+    make_output,
+    make_plan,
+    place_of,
+    sized_input,
+    switch,
+    whole,
+)
+from pb_runtime.server.refusals import invalid
+from pb_runtime.server.steps import at_once, pause
+from pb_runtime.server.values import listed_input
+from pb_runtime.wire.tensor import MAX_RANK
+
+_OF_A_REQUEST = frozenset({"id", "parameters", "inputs", "outputs"})
+_OF_A_TENSOR = frozenset({"name", "datatype", "shape", "parameters", "data"})
+
+
+def parse_head(model: str, head: bytes, most_depth: int) -> Awaitable[tuple[RequestPlan, int]]:
+    """A plan, and how many bytes must follow its head."""
+    return documents.read(head, most_depth, partial(_plan, model))
+
+
+@lru_cache(CACHED_PLANS)
+def parse_cached(model: str, head: bytes, most_depth: int) -> tuple[RequestPlan, int]:
+    return at_once(documents.read(head, most_depth, partial(_plan, model)))
+
+
+async def _plan(model: str, document: Any) -> tuple[RequestPlan, int]:
+    """An ordinary value is used as it is, which spares a small request the coroutines."""
+    if is_long := type(document) is not dict:
+        document = await picked(_OF_A_REQUEST, document)
+    parameters, written = member(document, "parameters", dict, {}), ""
+    if type(parameters) is not dict:
+        parameters, written = await _gather(parameters)
+    binary = switch(parameters, "binary_data_output")
+    inputs: list[Input] = []
+    binary_size = 0
+    entries = member(document, "inputs", list)
+    for part in (entries,) if type(entries) is list else entries.parts:
+        for entry in objects("inputs", await load(part) if is_long else part):
+            if is_long:
+                await pause()
+            inputs.append(spec := await _input(model, entry))
+            if spec.data is None and spec.place is None:
+                binary_size += spec.nbytes
+    outputs: dict[str, Output] = {}
+    entries = member(document, "outputs", list, ())
+    for part in entries.parts if type(entries) is LongArray else (entries,):
+        for entry in objects("outputs", await load(part) if is_long else part):
+            if is_long:
+                await pause()
+                entry = await _shortened(entry)
+            output = make_output(entry.get("name"), member(entry, "parameters", dict, {}), binary)
+            outputs[output.name] = output
+    request_id = member(document, "id", str, "")
+    return make_plan(inputs, [*outputs.values()], parameters, request_id, written), binary_size
+
+
+async def _gather(parameters: LongObject) -> tuple[dict[str, Any], str]:
+    gathered = Gathered()
+    for part in parameters.parts:
+        fields = await load(part)
+        await gathered.add(
+            {k: await text_in(v) if type(v) is LongString else v for k, v in fields.items()}
+        )
+    written = await gathered.text()
+    return gathered.fields, written
+
+
+async def _shortened(entry: Any) -> Any:
+    """An input or an output, with no more of its members and parameters than are read."""
+    entry = await picked(_OF_A_TENSOR, entry)
+    if type(parameters := entry.get("parameters")) is LongObject:
+        entry["parameters"] = await picked(TENSOR_PARAMETERS, parameters)
+    return entry
+
+
+async def _input(model: str, entry: Any) -> Input:
+    if type(entry) is not dict:
+        entry = await _shortened(entry)
+    name, dtype, shape, rank = entry.get("name"), entry.get("datatype"), entry.get("shape"), 0
+    if type(shape) is LongArray:
+        shape, rank = await _first_dimensions(shape)
+    shape = check_layout(name, dtype, shape, rank)
+    parameters = member(entry, "parameters", dict, {})
+    place = place_of(name, parameters)
+    if ("data" in entry) + ("binary_data_size" in parameters) + (place is not None) != 1:
+        raise invalid(
+            "Input must set only one of the following fields: 'data', 'binary_data_size' in"
+            f" 'parameters', 'shared_memory_region' in 'parameters'. But '{brief(name)}' does not"
+        )
+    if "data" not in entry:
+        nbytes = place.nbytes if place else whole(parameters, "binary_data_size")
+        return sized_input(model, name, dtype, shape, nbytes, place)
+    if type(values := member(entry, "data", list)) is list:
+        return listed_input(name, dtype, shape, values)
+    packed = Packed(name, dtype)
+    return packed.as_input(shape, await packed.add(values))
+
+
+async def _first_dimensions(shape: LongArray) -> tuple[list[Any], int]:
+    first: list[Any] = []
+    rank = 0
+    for part in shape.parts:
+        dimensions = await load(part)
+        first += dimensions[: MAX_RANK + 1 - len(first)]
+        rank += len(dimensions)
+    return first, rank
