@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from pb_runtime.errors import InferenceError
 from pb_runtime.server import steps
+from pb_runtime.server.http.cuts import whole_elements
 from pb_runtime.server.http.outline import (
     LongArray,
     LongObject,
@@ -19,7 +20,6 @@ from pb_runtime.server.http.outline import (
     load,
     loads,
     text_in,
-    whole_elements,
 )
 from pb_runtime.server.refusals import invalid, shown
 

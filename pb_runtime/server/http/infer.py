@@ -59,13 +59,12 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
             )
         body.admit_json(head_size)
         head = body.take(head_size) or await body.read(head_size)
-        most_depth = core.settings.max_json_depth
         if head_size <= LONGEST_CACHED:
             if found := _LEADING_ID(head):
                 request_id, head = found[1].decode(), b"{" + head[found.end() :]
-            plan, binary_size = parse_cached(model, head, most_depth)
+            plan, binary_size = parse_cached(model, head, core.settings.max_json_depth)
         else:
-            parsed = exchange.unless_gone(head_size, parse_head(model, head, most_depth))
+            parsed = exchange.unless_gone(head_size, parse_head(core, model, number, head))
             plan, binary_size = await parsed
             del head, parsed
         if binary_size != size - head_size:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from typing import Any
 
+from pb_runtime.server.core import Core
 from pb_runtime.server.http import documents
 from pb_runtime.server.http.documents import member, objects, picked
 from pb_runtime.server.http.long_values import Packed
@@ -27,26 +28,35 @@ from pb_runtime.server.plan import (
     whole,
 )
 from pb_runtime.server.refusals import invalid
-from pb_runtime.server.steps import at_once, pause
+from pb_runtime.server.steps import MANY, at_once, pause
 from pb_runtime.server.values import listed_input
+from pb_runtime.snapshots import ModelInfo
 from pb_runtime.wire.tensor import MAX_RANK
 
 _OF_A_REQUEST = frozenset({"id", "parameters", "inputs", "outputs"})
 _OF_A_TENSOR = frozenset({"name", "datatype", "shape", "parameters", "data"})
 
 
-def parse_head(model: str, head: bytes, most_depth: int) -> Awaitable[tuple[RequestPlan, int]]:
+def parse_head(
+    core: Core, model: str, version: int, head: bytes
+) -> Awaitable[tuple[RequestPlan, int]]:
     """A plan, and how many bytes must follow its head."""
-    return documents.read(head, most_depth, partial(_plan, model))
+    plan = partial(_plan, model, partial(core.model, model, version))
+    return documents.read(head, core.settings.max_json_depth, plan)
 
 
 @lru_cache(CACHED_PLANS)
 def parse_cached(model: str, head: bytes, most_depth: int) -> tuple[RequestPlan, int]:
-    return at_once(documents.read(head, most_depth, partial(_plan, model)))
+    return at_once(documents.read(head, most_depth, partial(_plan, model, None)))
 
 
-async def _plan(model: str, document: Any) -> tuple[RequestPlan, int]:
-    """An ordinary value is used as it is, which spares a small request the coroutines."""
+async def _plan(
+    model: str, find: Callable[[], ModelInfo] | None, document: Any
+) -> tuple[RequestPlan, int]:
+    """An ordinary value is used as it is, which spares a small request the coroutines.
+
+    A long request may name millions of tensors. Those that its model must refuse are not kept.
+    """
     if is_long := type(document) is not dict:
         document = await picked(_OF_A_REQUEST, document)
     parameters, written = member(document, "parameters", dict, {}), ""
@@ -63,6 +73,15 @@ async def _plan(model: str, document: Any) -> tuple[RequestPlan, int]:
             inputs.append(spec := await _input(model, entry))
             if spec.data is None and spec.place is None:
                 binary_size += spec.nbytes
+        if (
+            find
+            and is_long
+            and len(inputs) > MANY
+            and 0 < (most := len(find().inputs)) < len(inputs)
+        ):
+            raise invalid(
+                f"expected {most} inputs but got {len(inputs)} inputs or more for model '{model}'"
+            )
     outputs: dict[str, Output] = {}
     entries = member(document, "outputs", list, ())
     for part in entries.parts if type(entries) is LongArray else (entries,):
@@ -72,6 +91,8 @@ async def _plan(model: str, document: Any) -> tuple[RequestPlan, int]:
                 entry = await _shortened(entry)
             output = make_output(entry.get("name"), member(entry, "parameters", dict, {}), binary)
             outputs[output.name] = output
+        if find and len(outputs) > MANY and 0 < len(find().outputs) < len(outputs):
+            break
     request_id = member(document, "id", str, "")
     return make_plan(inputs, [*outputs.values()], parameters, request_id, written), binary_size
 

@@ -1,4 +1,4 @@
-"""Where a long JSON text can be cut into pieces that parse alone.
+"""A long JSON text as pieces that parse alone.
 
 An array, object or string that is longer than a piece becomes a list of parts, and no value is
 made until a part is loaded. Each byte is either checked here, or lies in exactly one piece.
@@ -11,19 +11,18 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import orjson
 
 from pb_runtime.server import steps
+from pb_runtime.server.http.cuts import whole_characters, whole_elements, without_escaped_marks
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.steps import joined_text, pause
 
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _WORD = re.compile(rb"[-+.0-9A-Za-z]*")
-_HIGH_SURROGATE = re.compile(rb"\\u[dD][89abAB]..")
-_LONGEST_ESCAPE = 6
-_LEVELS = np.zeros(256, np.int8)  # what each character adds to the depth
-_LEVELS[list(b"[{")], _LEVELS[list(b"]}")] = 1, -1
+_DIGITS = re.compile(rb"[0-9]*")
+_ZEROS = re.compile(rb"0*")
+_MOST_DIGITS = 1024  # more than a double can tell apart
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -136,9 +135,50 @@ class Outline:
             return LongArray(await self._elements(b"[%b]", levels - 1))
         if first == b"{":
             return LongObject(await self._elements(b"{%b}", levels - 1))
-        start = self._at
-        await self._skip(_WORD)
-        return loads(self._text[start : self._at], start)
+        start, end = await self._skip(_WORD)
+        if end - start <= _MOST_DIGITS:
+            return loads(self._text[start:end], start)
+        self._at = start
+        return loads(await self._shortened_number(), start)
+
+    async def _shortened_number(self) -> bytes:
+        """The same number, without the digits that cannot matter."""
+        text, sign = self._text, self._take(b"-")
+        whole = await self._digits()
+        fraction = await self._digits() if self._take(b".") else (self._at, self._at)
+        exponent = 0
+        if self._take(b"eE"):
+            is_negative = self._take(b"+-") == b"-"
+            first, end = await self._without_zeros(*await self._digits())
+            exponent = int(text[first : min(end, first + 18)] or 0) * (-1 if is_negative else 1)
+        if text[whole[0]] != ord("0"):
+            runs, exponent = [whole, fraction], exponent + whole[1] - whole[0]
+        elif whole[1] - whole[0] == 1:
+            runs = [await self._without_zeros(*fraction)]
+            exponent -= runs[0][0] - fraction[0]
+        else:
+            raise _malformed("a number starts with a zero", whole[0])
+        digits = b"".join(text[first : min(end, first + _MOST_DIGITS)] for first, end in runs)
+        return b"%b0.%b0e%d" % (sign, digits, exponent)
+
+    async def _digits(self) -> tuple[int, int]:
+        start, end = await self._skip(_DIGITS)
+        if start == end:
+            raise _malformed("expected a digit", start)
+        return start, end
+
+    async def _without_zeros(self, start: int, end: int) -> tuple[int, int]:
+        at, self._at = self._at, start
+        _, first = await self._skip(_ZEROS)
+        self._at = at
+        return first, end
+
+    def _take(self, choices: bytes) -> bytes:
+        """The next character, if it is one of these."""
+        if (character := self._text[self._at : self._at + 1]) not in choices:
+            return b""
+        self._at += len(character)
+        return character
 
     async def _elements(self, form: bytes, levels: int) -> list[Any]:
         if levels < 0:
@@ -175,7 +215,7 @@ class Outline:
         self._at += 1
         while True:
             await pause()
-            window = _without_escaped_marks(self._text[self._at : self._at + steps.PIECE])
+            window = without_escaped_marks(self._text[self._at : self._at + steps.PIECE])
             if (end := window.find(b'"')) >= 0:
                 if end:
                     parts.append(self._piece(end, b'"%b"'))
@@ -183,7 +223,7 @@ class Outline:
                 return LongString(parts)
             if len(window) < steps.PIECE:
                 raise _malformed("unexpected end of data", len(self._text))
-            parts.append(self._piece(_whole_characters(window), b'"%b"'))
+            parts.append(self._piece(whole_characters(window), b'"%b"'))
 
     def _piece(self, size: int, form: bytes) -> Piece:
         self._pieces.append(piece := Piece(self._text, self._at, self._at + size, form))
@@ -200,54 +240,12 @@ class Outline:
         await self._skip(_SPACE)
         return self._text[self._at : self._at + 1]
 
-    async def _skip(self, run: re.Pattern[bytes]) -> None:
+    async def _skip(self, run: re.Pattern[bytes]) -> tuple[int, int]:
+        """Returns where the run starts and ends."""
+        start = self._at
         while found := run.match(self._text, self._at, limit := self._at + steps.PIECE):
             self._at = found.end()
             if self._at < limit:
-                return
+                break
             await pause()
-
-
-def whole_elements(window: bytes, levels: int) -> int:
-    """The bytes before the bracket that ends a container, or else before its last comma here.
-
-    `window` starts between two elements, which may be nested `levels` deep.
-    """
-    if not any(mark in window for mark in b'"[]{}'):
-        return max(window.rfind(b","), 0)
-    codes = np.frombuffer(_without_escaped_marks(window), np.uint8)
-    folded = codes | 0x20  # which turns square brackets into curly ones
-    places = np.flatnonzero((folded == ord("{")) | (folded == ord("}")) | (codes == ord('"')))
-    marks = codes[places]
-    is_quoted = np.logical_xor.accumulate(marks == ord('"'))
-    depths = np.cumsum(_LEVELS.take(marks) * ~is_quoted, dtype=np.int32)
-    ends = np.flatnonzero(depths < 0)
-    if depths[: ends[0] if len(ends) else None].max(initial=0) > levels:
-        raise RecursionError
-    if len(ends):
-        return int(places[ends[0]])
-    # The container's own commas follow a mark that leaves no bracket or string open.
-    for index in np.flatnonzero((depths == 0) & ~is_quoted)[::-1]:
-        until = places[index + 1] if index + 1 < len(places) else None
-        if (comma := window.rfind(b",", places[index], until)) >= 0:
-            return comma
-    return max(window.rfind(b",", 0, places[0] if len(places) else None), 0)
-
-
-def _without_escaped_marks(window: bytes) -> bytes:
-    """Each quote that is left starts or ends a string, and each backslash starts an escape."""
-    if b"\\" not in window:
-        return window
-    return window.replace(b"\\\\", b"\\_").replace(b'\\"', b"\\_")
-
-
-def _whole_characters(window: bytes) -> int:
-    """Where to cut a string: not within an escape, a surrogate pair or a UTF-8 character."""
-    if (cut := window.rfind(b"\\", -_LONGEST_ESCAPE)) >= 0:
-        before = cut - _LONGEST_ESCAPE
-        return before if _HIGH_SURROGATE.match(window, before) else cut
-    cut = len(window) - 1
-    while window[cut] & 0xC0 == 0x80 and cut > len(window) - 4:
-        cut -= 1
-    # A low surrogate would start with a backslash, so no pair is cut here.
-    return cut
+        return start, self._at
