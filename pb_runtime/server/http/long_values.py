@@ -22,12 +22,7 @@ class Packed:
         """Returns the length of the lists at each level."""
         count, rows = 0, None
         for part in parts_of(values):
-            some = await load(part)
-            if len(some) == 1 and isinstance(some[0], Long):
-                nesting = [1, *await self._add_long(some[0])]
-            else:
-                flat, nesting = flatten(self._name, self._dtype, some)
-                self._pieces.append(pack(self._name, self._dtype, flat))
+            nesting = await self._add_part(await load(part))
             count += nesting[0]
             if rows is not None and rows != nesting[1:]:
                 raise self._uneven(rows, nesting[1:])
@@ -38,6 +33,14 @@ class Packed:
         check_nesting(self._name, shape, nesting)
         nbytes = sum(map(len, self._pieces))
         return Input(self._name, self._dtype, shape, nbytes, self._drain())
+
+    async def _add_part(self, values: list[Any]) -> list[int]:
+        """No value outlives this step, or the collector would walk those of every paused task."""
+        if len(values) == 1 and isinstance(values[0], Long):
+            return [1, *await self._add_long(values[0])]
+        flat, nesting = flatten(self._name, self._dtype, values)
+        self._pieces.append(pack(self._name, self._dtype, flat))
+        return nesting
 
     async def _add_long(self, value: Long) -> list[int]:
         if isinstance(value, LongArray):
