@@ -11,7 +11,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import lru_cache, partial
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, TypeVar
 
 from pb_runtime.loop.threads import in_background
@@ -25,6 +25,7 @@ LARGEST_COPY = 16 << 20  # bytes that are copied in one step
 MANY = 256  # inputs, outputs or series that are handled in one step
 
 _SHARE_SECONDS = 0.002
+_HANDOVER_SECONDS = 1e-5
 _MOST_THREADS = 2  # more would only take the cores from the loop
 
 
@@ -42,6 +43,9 @@ class _Turns:
         """Runs once in each turn of the loop, for as long as anyone waits."""
         while self.waiting:
             if not (waiter := self.waiting.popleft()).cancelled():
+                # A busy loop drops the GIL too briefly for another thread to take it, and too
+                # often for Python to force a switch. Without this, threads starve.
+                sleep(_HANDOVER_SECONDS)
                 waiter.set_result(None)
                 self.loop.call_soon(self.pass_on)
                 return
