@@ -8,9 +8,11 @@ from functools import partial
 
 from pb_runtime.server.core import in_thread
 from pb_runtime.server.refusals import TooLarge, invalid
+from pb_runtime.server.steps import SMALL, pause
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
-_LARGEST_ON_LOOP = 16 * 1024
+_LARGEST_ON_LOOP = 16 << 10
+_MOST_AT_ONCE = 256 << 10  # zlib holds the GIL while it joins what one call has made
 
 
 class Expander:
@@ -19,19 +21,30 @@ class Expander:
     def __init__(self, encoding: bytes, most: int, too_large: Callable[[int], TooLarge]) -> None:
         self._name = encoding.decode()
         self._stream = zlib.decompressobj(WINDOW_BITS[encoding])
-        self._input = b""
+        self._input = memoryview(b"")
+        self._may_have_more = False
         self._most = self._left = most
         self._too_large = too_large
 
     def feed(self, data: bytes) -> None:
-        self._input = data
+        self._input = memoryview(data)
 
-    def expand(self, most: int) -> bytes:
+    async def expand(self) -> bytes:
+        if self._most - self._left > SMALL:
+            await pause()
+        expanded = b""
+        while not expanded and (self._input or self._may_have_more):
+            expanded = self._step()
+        return expanded
+
+    def _step(self) -> bytes:
+        given = self._input[:_MOST_AT_ONCE]
         try:
-            expanded = self._stream.decompress(self._input, most)
+            expanded = self._stream.decompress(given, _MOST_AT_ONCE)
         except zlib.error as error:
             raise invalid(f"the request's body is not valid '{self._name}' data: {error}") from None
-        self._input = self._stream.unconsumed_tail
+        self._input = self._input[len(given) - len(self._stream.unconsumed_tail) :]
+        self._may_have_more = len(expanded) == _MOST_AT_ONCE and not self._stream.eof
         self._left -= len(expanded)
         if self._left < 0:
             raise self._too_large(self._most)
@@ -51,8 +64,6 @@ async def compress(encoding: bytes, parts: Sequence[bytes | memoryview], level: 
 
 def _compress(window_bits: int, parts: Sequence[bytes | memoryview], level: int) -> list[bytes]:
     stream = zlib.compressobj(level, wbits=window_bits)
-    # A large result would be joined from zlib's buffers while the GIL is held.
-    pieces = (
-        memoryview(part)[at:][: 1 << 20] for part in parts for at in range(0, len(part), 1 << 20)
-    )
-    return [*map(stream.compress, pieces), stream.flush()]
+    views = [memoryview(part) for part in parts]
+    pieces = (v[at : at + _MOST_AT_ONCE] for v in views for at in range(0, len(v), _MOST_AT_ONCE))
+    return [b"".join([*map(stream.compress, pieces), stream.flush()])]

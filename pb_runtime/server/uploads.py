@@ -1,16 +1,15 @@
-"""A tensor's raw bytes, from a client's connection straight into the arena."""
+"""A tensor's raw bytes, from a client's connection straight into the arena.
+
+It gets its block only once a quarter of it has come, so a size that is only declared costs nothing.
+"""
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Protocol
 
 from pb_runtime.arena.arena import Arena
-from pb_runtime.server.core import in_thread
+from pb_runtime.server.tensors import reserve
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
-
-# A larger tensor gets its block only once a quarter of it has come.
-_LARGEST_ON_TRUST = 1 << 20
 
 
 class Source(Protocol):
@@ -19,17 +18,15 @@ class Source(Protocol):
     async def read_into(self, room: memoryview) -> None: ...
 
 
-async def receive(arena: Arena, source: Source, size: int) -> WireTensor:
-    """The caller gives it its name, type and shape."""
+async def receive(arena: Arena, source: Source, size: int, start: bytes = b"") -> WireTensor:
+    """The caller gives it its name, type and shape. `start` has the bytes that `source` lacks."""
     if size <= INLINE_LIMIT:
-        await source.read_into(room := memoryview(bytearray(size)))
-        return WireTensor("", "", (), size, room.tobytes())
-    if size <= _LARGEST_ON_TRUST:
-        block = arena.allocate(size)
-    else:
-        arena.require_fit(size)
-        await source.wait_for(size // 4)
-        block = arena.take(size) or await in_thread(partial(arena.allocate, size))
-    tensor = WireTensor("", "", (), size, block)
-    await source.read_into(memoryview(tensor.buffer()))
+        await source.read_into(room := memoryview(bytearray(size - len(start))))
+        return WireTensor("", "", (), size, start + room)
+    arena.require_fit(size)
+    await source.wait_for(size // 4)
+    block = await reserve(arena, size)
+    room = memoryview((tensor := WireTensor("", "", (), size, block)).buffer())
+    room[: len(start)] = start
+    await source.read_into(room[len(start) :])
     return tensor

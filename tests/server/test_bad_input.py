@@ -252,3 +252,20 @@ def test_bad_grpc_is_an_invalid_argument(server, data, phrase):
         channel.unary_unary(GRPC_INFER)(data)
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert phrase in caught.value.details()
+
+
+@pytest.mark.parametrize(
+    ("limit", "body", "headers"),
+    [
+        ("http-max-input-size", None, {"Content-Length": str(33 << 20)}),
+        ("http-max-decoded-size", b" " * (5 << 20), {}),
+        ("max-json-depth", b'{"a":' + b"[" * 200 + b"]" * 200 + b"}", {}),
+        ("headers", None, {"X-Long": "x" * (300 << 10)}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_refusal_is_counted_under_its_limit(server, limit, body, headers):
+    counted = f'pb_requests_refused{{limit="{limit}"}}'
+    before = server.metric(counted)
+    assert limit in server.request("POST", "/v2/models/echo/infer", body, headers).error
+    assert server.metric(counted) == before + 1

@@ -62,6 +62,8 @@ def test_a_size_that_is_only_declared_costs_nothing(server):
     with Bare(server.grpc) as bare:
         for _ in range(5):
             bare.start(INFER, start, end=False)
+        for _ in range(100):
+            bare.start(INFER, framed(request(size=100_000))[:1000], end=False)
         bare.settle()
         assert server.metric(USED) < MIB
 

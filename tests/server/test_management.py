@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import grpc
@@ -134,3 +135,17 @@ def test_log_settings_change_what_is_logged(server, client, protocol):
     line = rf"(?m)^\d{{4}}-\S+Z W .* heard over {protocol}$"
     wait_until(lambda: re.search(line, server.log()))
     assert "unheard" not in server.log()
+
+
+def test_a_load_carries_a_long_file_whole(client, protocol):
+    weights = os.urandom(2 << 20)
+    answer = """
+        def answer(request):
+            return {"OUT": np.fromfile(Path(__file__).with_name("weights"), np.uint8)}
+    """
+    source = f"{IMPORTS}{models.source(answer)}".encode()
+    files = {"file:1/model.py": source, "file:1/weights": weights}
+    client.load_model("uploaded", config='{"backend": "python"}', files=files)
+    result = client.infer("uploaded", tensors(protocol, {"IN": np.zeros(1)}))
+    assert result.as_numpy("OUT").tobytes() == weights
+    client.unload_model("uploaded")

@@ -12,6 +12,7 @@ from pb_runtime.repository import config_to_proto
 from pb_runtime.server import admin
 from pb_runtime.server.admin import Document
 from pb_runtime.server.core import Core
+from pb_runtime.server.grpc.admin_messages import Load
 from pb_runtime.server.grpc.plans import plain
 from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.plan import switch
@@ -61,10 +62,11 @@ async def index(core: Core, request: Any) -> Document:
     return {"models": await admin.index(core, request.ready)}
 
 
-async def load(core: Core, request: Any) -> Document:
-    files = plain(request.parameters)
+async def load(core: Core, request: Load) -> Document:
+    files = request.parameters
     config = files.pop("config", "")
-    if not isinstance(config, str) or not all(isinstance(file, bytes) for file in files.values()):
+    are_files = all(isinstance(file, (bytes, memoryview)) for file in files.values())
+    if not (isinstance(config, str) and are_files):
         raise invalid("a load takes 'config' as a string_param, and each file as a bytes_param")
     await admin.load(core, request.model_name, config or None, files)
     return {}

@@ -2,39 +2,41 @@
 
 from __future__ import annotations
 
-HAS_LENGTH, OPENS_GROUP, CLOSES_GROUP = 2, 3, 4  # the last three bits of a tag
-LONGEST_START = 20  # bytes of a tag and a length
-_FIXED_SIZES = {1: 8, 5: 4, OPENS_GROUP: 0, CLOSES_GROUP: 0}
+from google.protobuf.message import DecodeError
+
+VARINT, FIXED64, SIZED, GROUP, GROUP_END, FIXED32 = range(6)  # the last three bits of a tag
+LONGEST_VARINT = 10
+_WIDTHS = {FIXED64: 8, FIXED32: 4, GROUP: 0, GROUP_END: 0}
 
 
-def field_at(data: bytes | bytearray | memoryview, at: int) -> tuple[int, int, int]:
-    """Its tag, and where its content starts and ends. Raises LookupError unless it is a field."""
-    tag, start = _varint(data, at)
-    if tag < 8:  # no field has the number 0
-        raise LookupError
-    if tag & 7 in _FIXED_SIZES:
-        return tag, start, start + _FIXED_SIZES[tag & 7]
-    value, end = _varint(data, start)
-    if tag & 7 == HAS_LENGTH:
-        return tag, end, end + value
-    if tag & 7:
-        raise LookupError
-    return tag, start, end
+def field_at(data: bytes | memoryview, at: int) -> tuple[int, int, int]:
+    """A field's tag, and where its content starts and ends, which may be beyond `data`."""
+    tag, content = _varint_at(data, at)
+    if tag < 8:
+        raise DecodeError("a field has no number")
+    if tag & 7 == SIZED:
+        size, content = _varint_at(data, content)
+        return tag, content, content + size
+    if tag & 7 == VARINT:
+        return tag, content, _varint_at(data, content)[1]
+    if tag & 7 not in _WIDTHS:
+        raise DecodeError("a field has no known wire type")
+    return tag, content, content + _WIDTHS[tag & 7]
 
 
-def field_start(tag: int, length: int) -> bytes:
+def field_start(tag: int, size: int) -> bytes:
     """What comes before the content of a field whose tag is one byte."""
     start = [tag]
-    while length > 0x7F:
-        start.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes((*start, length))
+    while size > 0x7F:
+        start.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes((*start, size))
 
 
-def _varint(data: bytes | bytearray | memoryview, at: int) -> tuple[int, int]:
+def _varint_at(data: bytes | memoryview, at: int) -> tuple[int, int]:
     value = 0
-    for index in range(10):
-        value |= (data[at + index] & 0x7F) << 7 * index
-        if data[at + index] < 0x80:
+    for index, byte in enumerate(data[at : at + LONGEST_VARINT]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
             return value, at + index + 1
-    raise LookupError
+    raise DecodeError("a number does not end")

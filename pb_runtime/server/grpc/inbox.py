@@ -15,12 +15,11 @@ from pb_runtime.server.compression import WINDOW_BITS, Expander
 from pb_runtime.server.grpc import limits
 from pb_runtime.server.grpc.link import Link
 from pb_runtime.server.refusals import invalid, shown
+from pb_runtime.server.steps import pause
 
 PREFIX = struct.Struct(">BI")  # of a message: whether it is compressed, and its size
 
 _SMALLEST_KEPT_APART = 1024  # a chunk's object would outweigh fewer bytes
-_BYTES_IN_A_TURN = 2 << 20
-_EXPANDED_IN_A_TURN = 256 << 10
 
 
 class Inbox:
@@ -117,7 +116,7 @@ class Inbox:
 class Message:
     """`data[at:]` is the part that is at hand. A failure to read it ends the whole call."""
 
-    __slots__ = ("_ahead", "_expander", "_failure", "_inbox", "_left", "_unyielded", "at", "data")
+    __slots__ = ("_ahead", "_expander", "_failure", "_inbox", "_left", "at", "data")
 
     def __init__(self, inbox: Inbox, size: int, expander: Expander | None) -> None:
         self._inbox = inbox
@@ -126,7 +125,6 @@ class Message:
         self.at = 0
         self._left = size - len(self.data)  # in the inbox, or still to come
         self._ahead: deque[bytes] | None = None  # chunks after `data` that have been waited for
-        self._unyielded = 0
         self._failure: InferenceError | None = None
 
     def is_all_at_hand(self) -> bool:
@@ -185,7 +183,7 @@ class Message:
     async def _next(self) -> bytes:
         if not self._ahead:
             return await self._arrival()
-        await self._share_the_loop(len(self._ahead[0]))
+        await pause()
         return self._ahead.popleft()
 
     async def _arrival(self) -> bytes:
@@ -195,13 +193,12 @@ class Message:
         try:
             if (expander := self._expander) is None:
                 return await self._take()
-            while not (chunk := expander.expand(_EXPANDED_IN_A_TURN)):
+            while not (chunk := await expander.expand()):
                 if not self._left:
                     expander.require_end()
                     self._expander = None
                     break
                 expander.feed(await self._take())
-            await self._share_the_loop(len(chunk) * _BYTES_IN_A_TURN // _EXPANDED_IN_A_TURN)
             return chunk
         except InferenceError as error:
             self._failure = restate(error)  # a copy, whose traceback keeps no frame's block
@@ -214,12 +211,6 @@ class Message:
                 return data
             await self._inbox.wait()
         return b""
-
-    async def _share_the_loop(self, size: int) -> None:
-        self._unyielded += size
-        if self._unyielded >= _BYTES_IN_A_TURN:
-            self._unyielded = 0
-            await asyncio.sleep(0)
 
 
 def _required(chunk: bytes) -> bytes:

@@ -6,9 +6,6 @@ chunks into the arena, and only its other fields are parsed. Those repeat, and g
 
 from __future__ import annotations
 
-import asyncio
-from typing import Any
-
 from google.protobuf.message import DecodeError
 
 from pb_runtime.request import Request
@@ -19,22 +16,13 @@ from pb_runtime.server.grpc.plans import malformed, plan_of
 from pb_runtime.server.inference import fetch, make_request
 from pb_runtime.server.plan import RequestPlan
 from pb_runtime.server.refusals import invalid
+from pb_runtime.server.steps import MANY, pause
 from pb_runtime.server.uploads import receive
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 
-_ID = 3 << 3 | fields.HAS_LENGTH
-_RAW_INPUT = 7 << 3 | fields.HAS_LENGTH
+_ID = 3 << 3 | fields.SIZED
+_RAW_INPUT = 7 << 3 | fields.SIZED
 _MOST_FIELDS = 100_000
-_FIELDS_IN_A_TURN = 1024
-
-
-async def parse(kind: Any, message: Message) -> Any:
-    """A request that has no tensors."""
-    await message.append_to(data := bytearray())
-    try:
-        return kind.FromString(bytes(data))
-    except DecodeError as error:
-        raise invalid(f"the request is not a {kind.__name__}: {error}") from None
 
 
 class InferReader:
@@ -48,12 +36,14 @@ class InferReader:
     async def read(self, core: Core, message: Message) -> tuple[RequestPlan, Request]:
         try:
             head, raws = await self._split(core, message)
-        except (LookupError, UnicodeDecodeError):
-            raise malformed(DecodeError("one of its fields is damaged")) from None
+        except (DecodeError, UnicodeDecodeError) as error:
+            raise malformed(error) from None
         plan, model, version = await plan_of(head, tuple([raw.nbytes for raw in raws]))
-        tensors = []
+        tensors: list[WireTensor] = []
         raws.reverse()
         for spec in plan.inputs:
+            if len(tensors) > MANY:
+                await pause()
             if spec.data is None and spec.place is None:
                 tensors.append(tensor := raws.pop())
                 tensor.name, tensor.dtype, tensor.shape = spec.name, spec.dtype, spec.shape
@@ -71,17 +61,17 @@ class InferReader:
         is_all_at_hand = message.is_all_at_hand()
         for count in range(1, _MOST_FIELDS + 2):
             if not is_all_at_hand:
-                await message.extend(fields.LONGEST_START)
+                await message.extend(2 * fields.LONGEST_VARINT)
             data, at = message.data, message.at
             if at == len(data):
                 return memoryview(head), raws
             tag, size, start = data[at], data[at + 1] if at + 1 < len(data) else 0x80, at + 2
-            if tag & 0x87 == fields.HAS_LENGTH and size < 0x80:
+            if tag & 0x87 == fields.SIZED and size < 0x80:
                 end = start + size
             else:
                 tag, start, end = fields.field_at(data, at)
                 size = end - start
-                depth += (tag & 7 == fields.OPENS_GROUP) - (tag & 7 == fields.CLOSES_GROUP)
+                depth += (tag & 7 == fields.GROUP) - (tag & 7 == fields.GROUP_END)
             if tag == _RAW_INPUT and not depth:
                 if size <= INLINE_LIMIT and end <= len(data):
                     raws.append(WireTensor("", "", (), size, data[start:end]))
@@ -99,6 +89,6 @@ class InferReader:
                 message.at = end
             else:
                 await message.append_to(head, end - at)
-            if not count % _FIELDS_IN_A_TURN:
-                await asyncio.sleep(0)
+            if count > MANY:
+                await pause()
         raise invalid(f"the request has more than {_MOST_FIELDS} inputs, outputs and parameters")

@@ -10,7 +10,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from pb_runtime.server.admin import Document
 from pb_runtime.server.core import Core
-from pb_runtime.server.grpc import messages
+from pb_runtime.server.grpc import admin_messages
 from pb_runtime.server.grpc.rpc import Rpc
 from pb_runtime.server.grpc.schema import reflection_pb2
 from pb_runtime.server.refusals import shown
@@ -28,7 +28,7 @@ _pool = reflection_pb2.ServerReflectionRequest.DESCRIPTOR.file.pool
 
 async def reflect(core: Core, rpc: Rpc) -> None:
     while (message := await rpc.read()) is not None:
-        request = await messages.parse(reflection_pb2.ServerReflectionRequest, message)
+        request = await admin_messages.parse(reflection_pb2.ServerReflectionRequest, message)
         response = reflection_pb2.ServerReflectionResponse(
             valid_host=request.host, original_request=request, **_answer(request)
         )

@@ -12,19 +12,20 @@ from operator import attrgetter
 from typing import Any
 
 from pb_runtime.errors import InferenceError
-from pb_runtime.server.grpc.fields import HAS_LENGTH, field_start
+from pb_runtime.server.grpc.fields import SIZED, field_start
 from pb_runtime.server.grpc.outbox import Parts
 from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.inference import Inference
-from pb_runtime.server.plan import CACHED_PLANS, LONGEST_CACHED, RequestPlan, Shape
+from pb_runtime.server.plan import CACHED_PLANS, LONGEST_CACHED, RequestPlan, Shape, brief
 from pb_runtime.server.refusals import text_of
 from pb_runtime.server.tensors import held
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
 
-_ID = 3 << 3 | HAS_LENGTH
-_RAW_OUTPUT = 6 << 3 | HAS_LENGTH
-_STREAMED_RESPONSE = 2 << 3 | HAS_LENGTH
+_ID = 3 << 3 | SIZED
+_RAW_OUTPUT = 6 << 3 | SIZED
+_STREAMED_RESPONSE = 2 << 3 | SIZED
+_LONGEST_ERROR = 256 << 10  # characters
 
 _LAYOUT = attrgetter("name", "dtype", "shape")
 
@@ -53,7 +54,7 @@ def encode(inference: Inference, response: Response, streamed: bool = False) -> 
 
 def encode_error(error: InferenceError, request_id: str, last: bool) -> Parts:
     """A ModelStreamInferResponse."""
-    text = text_of(error).encode(errors="replace").decode()
+    text = brief(text_of(error), _LONGEST_ERROR).encode(errors="replace").decode()
     # Clients tell an error from a response by its message not being empty.
     message = service_pb2.ModelStreamInferResponse(error_message=text or str(error.code))
     message.infer_response.id = request_id

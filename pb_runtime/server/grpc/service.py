@@ -11,7 +11,7 @@ from typing import Any
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.admin import Document
 from pb_runtime.server.core import Core
-from pb_runtime.server.grpc import endpoints, messages
+from pb_runtime.server.grpc import admin_messages, endpoints
 from pb_runtime.server.grpc.infer import infer, stream_infer
 from pb_runtime.server.grpc.reflection import reflect
 from pb_runtime.server.grpc.rpc import Rpc
@@ -81,7 +81,7 @@ class Service:
 async def _call(
     endpoint: Endpoint, request_type: Any, response_type: Any, core: Core, rpc: Rpc
 ) -> None:
-    request = await messages.parse(request_type, await rpc.read_one())
+    request = await admin_messages.parse(request_type, await rpc.read_one())
     await rpc.send([response_type(**await endpoint(core, request)).SerializeToString()])
 
 

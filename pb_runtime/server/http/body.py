@@ -7,25 +7,28 @@ and a size that is only declared costs the server nothing.
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
-from functools import partial
 from typing import Any
 
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.server.core import Core, in_thread
-from pb_runtime.server.http.compression import Expander
-from pb_runtime.server.refusals import TooLarge, invalid
+from pb_runtime.server.core import Core
+from pb_runtime.server.http.encodings import expander_for
+from pb_runtime.server.refusals import DecodedTooLarge, InputTooLarge, invalid
+from pb_runtime.server.steps import joined, pause
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 
 _STALL_SECONDS = 60.0
-_CHUNKS_IN_A_TURN = 16  # of those that have come already, before the loop serves others
+_MOST_AT_ONCE = 1 << 20  # of a chunk, since some ASGI servers give a whole body as one
 
 
 class Body:
-    __slots__ = ("_ahead", "_at", "_chunk", "_chunks", "_more", "_receive", "core")
+    __slots__ = ("_ahead", "_at", "_chunk", "_chunks", "_more", "_receive", "_timer", "core")
+
+    _timer: asyncio.TimerHandle | None
 
     def __init__(self, core: Core, receive: Receive) -> None:
         self.core = core
@@ -49,16 +52,23 @@ class Body:
             return size
         expander = None
         if encoding != b"identity":
-            expander = Expander(encoding, min(settings.max_decoded_size, settings.max_input_size))
+            expander = expander_for(
+                encoding, min(settings.max_decoded_size, settings.max_input_size)
+            )
         self._ahead, received, size = deque(), 0, 0
         while self._more:
             chunk = await self._arrival()
             if (received := received + len(chunk)) > settings.max_input_size:
                 raise _too_large(settings.max_input_size)
+            chunks = [chunk]
             if expander is not None:
-                chunk = await in_thread(partial(expander.feed, chunk, not self._more))
-            self._ahead.append(chunk)
-            size += len(chunk)
+                expander.feed(chunks.pop())
+                while expanded := await expander.expand():
+                    chunks.append(expanded)
+                if not self._more:
+                    expander.require_end()
+            self._ahead += chunks
+            size += sum(map(len, chunks))
             self.admit_json(size if binary_from is None else min(size, binary_from), "at least ")
             if binary_from is not None:
                 self.core.engine.arena.require_fit(size - binary_from)
@@ -66,15 +76,20 @@ class Body:
 
     def admit_json(self, size: int, about: str = "") -> None:
         if size > (most := self.core.settings.max_decoded_size):
-            raise TooLarge(
+            raise DecodedTooLarge(
                 f"the request's JSON has {about}{size} bytes, and the most is {most}; send tensors"
                 " as binary data, or raise --http-max-decoded-size"
             )
 
+    @property
+    def has_come(self) -> bool:
+        """Whether all of it has, so that the next message can only be a disconnect."""
+        return not self._more
+
     def take(self, size: int) -> bytes | None:
         """The next bytes, if all of them have come. It spares a small request a coroutine."""
         start = self._at
-        if (end := start + size) > len(self._chunk):
+        if (end := start + size) > len(self._chunk) or size > _MOST_AT_ONCE:
             return None
         self._at = end
         return self._chunk[start:end]
@@ -82,10 +97,10 @@ class Body:
     async def read(self, size: int) -> bytes:
         parts: list[bytes] = []
         while True:
-            parts.append(self._chunk[self._at : self._at + size])
+            parts.append(self._chunk[self._at : self._at + min(size, _MOST_AT_ONCE)])
             self._at += len(parts[-1])
             if not (size := size - len(parts[-1])):
-                return b"".join(parts)
+                return parts[0] if len(parts) == 1 else await joined(parts)
             await self._next_chunk()
 
     async def wait_for(self, size: int) -> None:
@@ -96,21 +111,32 @@ class Body:
             await self._unless_stalled(self._gather(self._ahead, size))
 
     async def read_into(self, room: memoryview) -> None:
-        await self._unless_stalled(self._fill(room))
+        await (self._unless_stalled(self._fill(room)) if self._more else self._fill(room))
 
     async def _unless_stalled(self, reading: Awaitable[None]) -> None:
         """A client that has stalled must not keep memory from the others."""
-        task = asyncio.ensure_future(reading)
+        task = asyncio.current_task()
+        assert task is not None
+        self._watch(task, -1)
         try:
-            while not task.done():
-                latest = self._chunks
-                await asyncio.wait([task], timeout=_STALL_SECONDS)
-                if self._chunks == latest and not task.done():
-                    raise invalid(f"the request's body stopped coming for {_STALL_SECONDS:g} s")
-            task.result()
+            await reading
+        except asyncio.CancelledError:
+            if self._timer is not None:
+                raise
+            if sys.version_info >= (3, 11):
+                task.uncancel()
+            raise invalid(f"the request's body stopped coming for {_STALL_SECONDS:g} s") from None
         finally:
+            if self._timer is not None:
+                self._timer.cancel()
+
+    def _watch(self, task: asyncio.Task[Any], chunks_before: int) -> None:
+        self._timer = None
+        if self._chunks == chunks_before:
             task.cancel()
-            del task, reading  # its error refers to this frame, and that cycle would pin a block
+        else:
+            loop = task.get_loop()
+            self._timer = loop.call_later(_STALL_SECONDS, self._watch, task, self._chunks)
 
     async def _gather(self, ahead: deque[bytes], size: int) -> None:
         size -= len(self._chunk) - self._at + sum(map(len, ahead))
@@ -120,7 +146,7 @@ class Body:
 
     async def _fill(self, room: memoryview) -> None:
         while True:
-            part = memoryview(self._chunk)[self._at : self._at + len(room)]
+            part = memoryview(self._chunk)[self._at : self._at + min(len(room), _MOST_AT_ONCE)]
             room[: len(part)] = part
             self._at += len(part)
             if not (room := room[len(part) :]):
@@ -128,8 +154,11 @@ class Body:
             await self._next_chunk()
 
     async def _next_chunk(self) -> None:
-        if self._ahead and len(self._ahead) % _CHUNKS_IN_A_TURN == 0:
-            await asyncio.sleep(0)
+        """Unless some of this one is left."""
+        if self._at < len(self._chunk):
+            return await pause()
+        if self._ahead:
+            await pause()
         self._chunk, self._at = self._ahead.popleft() if self._ahead else await self._arrival(), 0
 
     async def _arrival(self) -> bytes:
@@ -144,8 +173,8 @@ class Body:
         return chunk
 
 
-def _too_large(most: int) -> TooLarge:
-    return TooLarge(
+def _too_large(most: int) -> InputTooLarge:
+    return InputTooLarge(
         f"the request's body exceeds the maximum allowed value of {most} bytes;"
         " raise --http-max-input-size"
     )
