@@ -85,11 +85,12 @@ class Engine:
 
     # Requests.
 
-    def start(self, request: Request, timeout: float | None = None) -> Call:
+    def start(self, request: Request, timeout: float | None = None, gathers: bool = False) -> Call:
         """Submit a request, or raise InferenceError.
 
         Use `wait` or `wait_async`, and then `call.take()`, until a response is the last.
-        A caller that stops early must `call.close()`.
+        A caller that stops early must `call.close()`. One on an event loop may say that it
+        `gathers`, so that a batch waits for the other requests of the loop's present turn.
         """
         call = Call(self._reactor, request, self._calls)
         if request.is_decoupled:
@@ -99,7 +100,9 @@ class Engine:
                 raise InferenceError(self._refusal, Code.UNAVAILABLE)
             try:
                 self._calls.add(call)
+                request.after_turn = self._loops.after_turn if gathers else None
                 self._catalog.submit(request)
+                request.after_turn = None  # if it is submitted again, that is from elsewhere
                 if timeout is not None and not call.ready:
                     call.limit(timeout)
             except InferenceError:

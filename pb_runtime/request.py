@@ -102,6 +102,9 @@ class Request(RequestData):
     gate: Gate | None = None
     sink: Sink = discard  # set once, by whoever submits the request
 
+    # From an event loop that may submit more in this turn: has an action run once it is over.
+    after_turn: Callable[[Callable[[], None]], None] | None = None
+
     priority: int = 0
     batch_size: int = 1
     shapes: object = None  # equal for requests that may share a batch

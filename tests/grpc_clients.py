@@ -3,6 +3,7 @@
 import socket
 import struct
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
@@ -64,6 +65,7 @@ class Bare:
     """An HTTP/2 connection that does only what it is told, and reads only when it is asked to."""
 
     def __init__(self, where, window=1 << 30):
+        self._is_corked = False
         """`window` is how much of each reply the server may send before it is granted more."""
         self.socket = socket.create_connection(where.rsplit(":", 1), PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -95,7 +97,15 @@ class Bare:
         self.flush()
 
     def flush(self):
-        self.socket.sendall(self.h2.data_to_send())
+        if not self._is_corked:
+            self.socket.sendall(self.h2.data_to_send())
+
+    @contextmanager
+    def in_one_write(self):
+        self._is_corked = True
+        yield
+        self._is_corked = False
+        self.flush()
 
     def answer(self, stream):
         self.read_until(lambda: self.answers[stream].is_over)

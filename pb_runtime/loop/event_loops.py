@@ -46,10 +46,23 @@ class EventLoops:
             loop.call_soon(reactor.spin_for, waiter)
         return future
 
+    def after_turn(self, action: Callable[[], None]) -> None:
+        """Have `action` run, under the lock, once the tasks that are ready now have run."""
+        self._waits = 0
+        asyncio.get_running_loop().call_soon(self._act, action)
+
     def close(self) -> None:
         for loop, fd in list(self._wakeups.items()):
             with suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(loop.remove_reader, fd)
+
+    def _act(self, action: Callable[[], None]) -> None:
+        with self._reactor.lock:
+            try:
+                action()
+            except BaseException:
+                self._reactor.repair(None)
+                raise
 
     def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
         if loop not in self._wakeups:

@@ -11,9 +11,9 @@ from pb_runtime.request import Request
 class BatchRule:
     def __init__(self, max_batch_size: int, settings: Config) -> None:
         """`settings` is a `dynamic_batching` or `oldest` block; with none, nothing is batched."""
-        self._most = max(max_batch_size, 1) if settings else 1
+        self.most = max(max_batch_size, 1) if settings else 1
         self._preferred = frozenset(settings.get("preferred_batch_size", ()))
-        self._enough = max(self._preferred, default=self._most)
+        self._enough = max(self._preferred, default=self.most)
         self.delay_ns: int = settings.get("max_queue_delay_microseconds", 0) * 1000
 
     def choose(self, line: Iterable[Request], now_ns: int) -> tuple[list[Request], int]:
@@ -23,7 +23,7 @@ class BatchRule:
         can_grow = True
         for request in line:
             if batch and (
-                size + request.batch_size > self._most or request.shapes != batch[0].shapes
+                size + request.batch_size > self.most or request.shapes != batch[0].shapes
             ):
                 can_grow = False
                 break

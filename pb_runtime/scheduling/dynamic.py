@@ -27,6 +27,11 @@ class DynamicBatcher(InstanceScheduler):
         self._queue = RequestQueue(settings, queue_limit, timers, self.dispatch)
         self._ordering = Ordering() if settings.get("preserve_ordering") else None
         self._starts_at_once = not (self._rule.delay_ns or self._ordering)
+        # The most requests that may wait for the end of an event loop's turn. Under a policy none
+        # may, since a request that could have started must neither fill the queue nor time out.
+        has_policy = settings.get("default_queue_policy") or settings.get("priority_queue_policy")
+        may_gather = self._starts_at_once and not has_policy
+        self._most_gathered = min(self._rule.most, queue_limit) - 1 if may_gather else 0
         pool.attach(self)
 
     def submit(self, request: Request) -> None:
@@ -34,6 +39,11 @@ class DynamicBatcher(InstanceScheduler):
         if instance is None:
             if not self._queue.places and (error := self._pool.outage()) is not None:
                 raise restate(error)  # `error` would be in a cycle with this frame
+        elif request.after_turn is not None and len(self._queue.places) < self._most_gathered:
+            # What has arrived together makes one batch, and not a batch of one and then another.
+            if not self._queue.places:
+                request.after_turn(self._dispatch_gathered)
+            instance = None
         elif self._starts_at_once and not self._queue.places:
             instance.execute([request])
             return
@@ -64,6 +74,7 @@ class DynamicBatcher(InstanceScheduler):
 
     def abandon(self) -> None:
         super().abandon()
+        self._most_gathered = 0
         self._timers.cancel_all_of(self._queue)
 
     def batch_done(self, instance: Instance, batch: Batch) -> None:
@@ -80,6 +91,10 @@ class DynamicBatcher(InstanceScheduler):
             if request.cancelled and not request.done:
                 self.cancel(request)
         self.dispatch()
+
+    def _dispatch_gathered(self) -> None:
+        if self._most_gathered:
+            self.dispatch()
 
     def _start(self, instance: Instance, batch: list[Request]) -> None:
         for request in batch:

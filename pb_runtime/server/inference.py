@@ -119,7 +119,7 @@ class Inference:
                 if output.place is not None
             }
         try:
-            self.call = core.engine.start(request)
+            self.call = core.engine.start(request, gathers=True)
         except NeedsStream as error:
             raise restate(error, _NEEDS_STREAM.format(face, request.model_name)) from None
 

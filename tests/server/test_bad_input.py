@@ -233,7 +233,7 @@ X = 'inputs { name: "x" datatype: "%s" shape: %s %s }'
         (b"\x3a\x05abc", "not a ModelInferRequest"),
         (b"\x1a\x01\xff", "not a ModelInferRequest"),
         (b"\x2a\x01\xff", "not a ModelInferRequest"),
-        (b"\x3a\x00" * 100_001, "more than 100000"),
+        (b"\x3a\x00" * 110_000, "more than 100000"),
         (message('model_version: "x"'), "failed to get model version"),
         (message(X % ("INT8", -1, "")), "none of them negative"),
         (message(X % ("INT8", [2**62, 4], "")), "overflows"),

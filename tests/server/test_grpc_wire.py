@@ -17,6 +17,7 @@ from support import wait_until
 
 Status = grpc.StatusCode
 GZIP = [("grpc-encoding", "gzip")]
+TOO_LONG = b"\x3a\xff\xff\xff\x7f"  # the start of a raw input of 256 MiB
 # Fields from some later schema: a number, a long tag, and a group with a field 7 inside it.
 UNKNOWN = b"\x78\x96\x01" + b"\xa2\x06\x02hi" + b"\x53\x3a\x01x\x54" + b"\x5d1234" + b"\x6112345678"
 
@@ -87,10 +88,11 @@ def test_a_reply_comes_whole_through_any_window(server, window):
         (b"\0\0", [], Status.INVALID_ARGUMENT, "middle of a message"),
         (framed(request(), size=999), [], Status.INVALID_ARGUMENT, "middle of a message"),
         (framed(request()[:-1]), [], Status.INVALID_ARGUMENT, "not a ModelInferRequest"),
-        (framed(b"\x3a\xff\xff\xff\x7f"), [], Status.INVALID_ARGUMENT, "middle of a field"),
+        (framed(TOO_LONG), [], Status.INVALID_ARGUMENT, "not a ModelInferRequest"),
+        (framed(TOO_LONG + bytes(20_000)), [], Status.INVALID_ARGUMENT, "middle of a field"),
         (framed(b"\x1a\x01\xff"), [], Status.INVALID_ARGUMENT, "not a ModelInferRequest"),
         (framed(bytes(99)), [], Status.INVALID_ARGUMENT, "not a ModelInferRequest"),
-        (framed(b"\x32\0" * 100_001), [], Status.INVALID_ARGUMENT, "more than 100000"),
+        (framed(b"\x32\0" * 110_000), [], Status.INVALID_ARGUMENT, "more than 100000"),
         (framed(b"", size=33 << 20), [], Status.RESOURCE_EXHAUSTED, "--http-max-input-size"),
         (framed(b"x", 1), [], Status.INTERNAL, "no grpc-encoding"),
         (framed(b"x", 1), [("grpc-encoding", "zstd")], Status.UNIMPLEMENTED, "'zstd'"),

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 import ngh2
-from ngh2 import ErrorCode, Setting
+from ngh2 import DataReceived, ErrorCode, RequestReceived, Setting, StreamClosed, WindowUpdated
 
 from pb_runtime.server.core import Core
 from pb_runtime.server.crowding import traffic_of
@@ -200,26 +200,27 @@ class Connection(asyncio.BufferedProtocol):
         events, calls = self._events, self._calls
         events += self._h2.events()
         for _ in range(min(len(events), _EVENTS_IN_A_TURN)):
-            if self._is_closing:
-                return
             kind = type(event := events.popleft())
-            if kind is ngh2.DataReceived:
+            if kind is WindowUpdated:  # clients send two of these for each call
+                if self._link.unsent and event.stream_id in calls:
+                    calls[event.stream_id].outbox.offer()
+            elif kind is DataReceived:
                 if (call := calls.get(event.stream_id)) is not None:
                     call.inbox.feed(event.data, event.end_stream)
-            elif kind is ngh2.RequestReceived:
+            elif kind is RequestReceived:
                 calls[event.stream_id] = call = Rpc(self._link, event.stream_id, event.headers)
                 call.inbox.has_ended = event.end_stream
                 call.task = self._loop.create_task(self._serve(call))
-            elif kind is ngh2.StreamClosed:
+            elif kind is StreamClosed:
                 if (call := calls.pop(event.stream_id, None)) is not None:
                     call.close()
             else:
                 self._handle_other(event)
+                if self._is_closing:
+                    return
 
     def _handle_other(self, event: ngh2.Event) -> None:
         match event:
-            case ngh2.WindowUpdated(stream_id) if stream_id in self._calls:
-                self._calls[stream_id].outbox.offer()
             case ngh2.TrailersReceived(stream_id) if stream_id in self._calls:
                 self._calls[stream_id].inbox.feed(b"", True)
             case ngh2.SettingsReceived(settings) if Setting.INITIAL_WINDOW_SIZE in settings:

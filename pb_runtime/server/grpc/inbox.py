@@ -127,8 +127,12 @@ class Message:
         self._ahead: deque[bytes] | None = None  # chunks after `data` that have been waited for
         self._failure: InferenceError | None = None
 
-    def is_all_at_hand(self) -> bool:
-        return not (self._left or self._ahead or self._expander)
+    def short_tail(self, most: int) -> bytes | None:
+        """Take all the rest, if it is at hand and no longer than that."""
+        if self._left or self._ahead or self._expander or len(self.data) - self.at > most:
+            return None
+        tail, self.data, self.at = self.data[self.at :], b"", 0
+        return tail
 
     def require(self, size: int) -> None:
         """Refuse a field that is longer than its message, before any room is made for it."""

@@ -2,6 +2,7 @@
 
 Protobuf would copy a tensor three times. So a ModelInferRequest's raw contents go from the socket's
 chunks into the arena, and only its other fields are parsed. Those repeat, and go through a cache.
+Once little of a message is left, which for most is at once, protobuf splits the rest.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from pb_runtime.server.core import Core
 from pb_runtime.server.grpc import fields
 from pb_runtime.server.grpc.inbox import Message
 from pb_runtime.server.grpc.plans import malformed, plan_of
+from pb_runtime.server.grpc.schema import Varying
 from pb_runtime.server.inference import fetch, make_request
 from pb_runtime.server.plan import RequestPlan
 from pb_runtime.server.refusals import invalid
@@ -53,42 +55,38 @@ class InferReader:
         request.request_id = self.request_id
         return plan, request
 
-    async def _split(self, core: Core, message: Message) -> tuple[memoryview, list[WireTensor]]:
+    async def _split(self, core: Core, message: Message) -> tuple[bytearray, list[WireTensor]]:
         """The fields that are to be parsed, and the raw contents as tensors with no layout yet."""
         head = bytearray()
         raws: list[WireTensor] = []
-        depth = 0  # of groups, which only some later schema would have
-        is_all_at_hand = message.is_all_at_hand()
-        for count in range(1, _MOST_FIELDS + 2):
-            if not is_all_at_hand:
-                await message.extend(2 * fields.LONGEST_VARINT)
-            data, at = message.data, message.at
-            if at == len(data):
-                return memoryview(head), raws
-            tag, size, start = data[at], data[at + 1] if at + 1 < len(data) else 0x80, at + 2
-            if tag & 0x87 == fields.SIZED and size < 0x80:
-                end = start + size
-            else:
-                tag, start, end = fields.field_at(data, at)
-                size = end - start
-                depth += (tag & 7 == fields.GROUP) - (tag & 7 == fields.GROUP_END)
+        count = depth = 0  # of fields; of groups, which only some later schema would have
+        while depth or (tail := message.short_tail(INLINE_LIMIT)) is None:
+            if (count := count + 1) > MANY:
+                await pause()
+            await message.extend(2 * fields.LONGEST_VARINT)
+            if message.at == len(message.data):
+                return head, raws
+            if count > _MOST_FIELDS:
+                problem = f"more than {_MOST_FIELDS} inputs, outputs and parameters"
+                raise invalid(f"the request has {problem}")
+            tag, start, end = fields.field_at(message.data, message.at)
+            depth += (tag & 7 == fields.GROUP) - (tag & 7 == fields.GROUP_END)
             if tag == _RAW_INPUT and not depth:
-                if size <= INLINE_LIMIT and end <= len(data):
-                    raws.append(WireTensor("", "", (), size, data[start:end]))
-                    message.at = end
-                else:
-                    message.at = start
-                    message.require(size)
-                    raws.append(await receive(core.engine.arena, message, size))
+                message.at = start
+                message.require(end - start)
+                raws.append(await receive(core.engine.arena, message, end - start))
             elif tag == _ID and not depth:
                 message.at = start
-                await message.append_to(text := bytearray(), size)
+                await message.append_to(text := bytearray(), end - start)
                 self.request_id = text.decode()
-            elif end <= len(data):
-                head += data[at:end]
-                message.at = end
             else:
-                await message.append_to(head, end - at)
-            if count > MANY:
-                await pause()
-        raise invalid(f"the request has more than {_MOST_FIELDS} inputs, outputs and parameters")
+                await message.append_to(head, end - message.at)
+        # Protobuf keeps the fields that a schema lacks as they are, and writes them out again.
+        varying = Varying.FromString(tail)
+        self.request_id = varying.id or self.request_id
+        for raw in varying.raw_input_contents:
+            raws.append(WireTensor("", "", (), len(raw), raw))
+        varying.ClearField("id")
+        varying.ClearField("raw_input_contents")
+        head += varying.SerializeToString()
+        return head, raws

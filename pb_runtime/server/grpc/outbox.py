@@ -86,7 +86,7 @@ class Outbox:
                 h2.send_response(stream_id, headers + self._take_status(), end_stream=True)
                 return 0
             h2.send_response(stream_id, headers)
-        if (window := h2.stream_remote_window_size(stream_id)) <= 0:
+        if (window := h2.stream_remote_window_size(stream_id)) <= 0 and parts:
             return 0  # until `offer`
         most, size = min(most, window), 0
         while parts and size < most:
@@ -106,7 +106,8 @@ class Outbox:
         return size
 
     def close(self) -> None:
-        self.count(-self.unsent)
+        if self.unsent:
+            self.count(-self.unsent)
         self.has_status = self.is_closed = True
         self._parts.clear()
         self._status = ()

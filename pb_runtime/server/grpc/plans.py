@@ -41,9 +41,7 @@ _CONTENTS = {
 }
 
 
-async def plan_of(
-    head: bytes | memoryview, raw_sizes: tuple[int, ...]
-) -> tuple[RequestPlan, str, int]:
+async def plan_of(head: bytearray, raw_sizes: tuple[int, ...]) -> tuple[RequestPlan, str, int]:
     """With the model's name and version. A long `head` must not change until `fetch` has run."""
     if len(head) <= LONGEST_CACHED:
         return _parse_cached(bytes(head), raw_sizes)

@@ -38,6 +38,8 @@ _HEALTH = {
     "HealthCheckRequest": ("string service",),
     "HealthCheckResponse": ("ServingStatus status",),
 }
+# The fields of a ModelInferRequest that differ from one request to the next.
+_VARYING = ("", "", "string id", "", "", "", "repeated bytes raw_input_contents")
 
 
 def _file(package: str, name: str, messages: Mapping[str, tuple[str, ...]]) -> FileDescriptorProto:
@@ -91,5 +93,7 @@ def _health() -> SimpleNamespace:
 
 service_pb2 = service_messages()
 health_pb2 = _health()
+_varying = _file("pb_runtime", "varying", {"ModelInferRequest": _VARYING})
+Varying = messages_of(_varying.SerializeToString()).ModelInferRequest
 # The two versions are the same on the wire. Many clients still know only the older one.
 reflection_pb2, older_reflection_pb2 = _reflection("v1"), _reflection("v1alpha")
