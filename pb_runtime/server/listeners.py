@@ -27,7 +27,7 @@ def grpc_port(core: Core, address: Address, crowd: Crowd, tls: ssl.SSLContext | 
     from pb_runtime.server.grpc import connection, service  # building its schemas takes time
 
     buffer = memoryview(bytearray(_READ_BYTES))
-    connect = partial(connection.Connection, core, service.Service(core).serve, buffer)
+    connect = partial(connection.GrpcConnection, core, service.Service(core).serve, buffer)
     return Port(address, connect, crowd, tls)
 
 

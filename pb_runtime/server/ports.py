@@ -37,7 +37,7 @@ class Address:
         return f"{host}:{self.port if port is None else port}"
 
 
-class Connection(Client, Protocol):
+class Accepted(Client, Protocol):
     """It is an asyncio protocol too."""
 
     @property
@@ -54,7 +54,7 @@ class Port:
     def __init__(
         self,
         address: Address,
-        connect: Callable[[], Connection],
+        connect: Callable[[], Accepted],
         crowd: Crowd,
         tls: ssl.SSLContext | None = None,
     ) -> None:
@@ -71,7 +71,7 @@ class Port:
             self._tls["ssl_shutdown_timeout"] = _SHUTDOWN_SECONDS
         self._tasks: set[asyncio.Task[None]] = set()
         self._handshakes: set[socket.socket] = set()
-        self._connections: set[Connection] = set()
+        self._connections: set[Accepted] = set()
 
     def start(self) -> None:
         try:

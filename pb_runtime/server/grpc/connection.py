@@ -20,7 +20,7 @@ from pb_runtime.server.core import Core
 from pb_runtime.server.crowding import traffic_of
 from pb_runtime.server.grpc import limits
 from pb_runtime.server.grpc.keepalive import Keepalive
-from pb_runtime.server.grpc.link import Link
+from pb_runtime.server.grpc.link import GrpcLink
 from pb_runtime.server.grpc.rpc import Rpc
 from pb_runtime.server.grpc.statuses import status_of
 from pb_runtime.server.refusals import log
@@ -49,7 +49,7 @@ _SETTINGS = {
 }
 
 
-class Connection(asyncio.BufferedProtocol):
+class GrpcConnection(asyncio.BufferedProtocol):
     def __init__(self, core: Core, serve: Serve, buffer: memoryview) -> None:
         """All connections read into one `buffer`, since the library empties it at once."""
         self._core = core
@@ -58,7 +58,7 @@ class Connection(asyncio.BufferedProtocol):
         self._buffer = buffer
         self._loop = asyncio.get_running_loop()
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
-        self._link = Link(self._h2, core, self._want_flush)
+        self._link = GrpcLink(self._h2, core, self._want_flush)
         self._calls: dict[int, Rpc] = {}
         self._events: deque[Any] = deque()
         self._is_turn_due = self._is_behind = self._is_paused = False

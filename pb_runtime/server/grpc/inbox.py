@@ -13,7 +13,7 @@ from collections import deque
 from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.server.compression import WINDOW_BITS, Expander
 from pb_runtime.server.grpc import limits
-from pb_runtime.server.grpc.link import Link
+from pb_runtime.server.grpc.link import GrpcLink
 from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.server.steps import pause
 
@@ -22,13 +22,13 @@ PREFIX = struct.Struct(">BI")  # of a message: whether it is compressed, and its
 _SMALLEST_KEPT_APART = 1024  # a chunk's object would outweigh fewer bytes
 
 
-class Inbox:
+class CallInbox:
     __slots__ = (
         *("_arrival", "_at", "_chunks", "_is_paused", "_link", "_stream_id", "_unread"),
         *("has_ended", "is_awaited", "moved_at", "taken"),
     )
 
-    def __init__(self, link: Link, stream_id: int) -> None:
+    def __init__(self, link: GrpcLink, stream_id: int) -> None:
         self._link = link
         self._stream_id = stream_id
         self._chunks: deque[bytes] | None = deque()  # None once the call wants no more
@@ -118,7 +118,7 @@ class Message:
 
     __slots__ = ("_ahead", "_expander", "_failure", "_inbox", "_left", "at", "data")
 
-    def __init__(self, inbox: Inbox, size: int, expander: Expander | None) -> None:
+    def __init__(self, inbox: CallInbox, size: int, expander: Expander | None) -> None:
         self._inbox = inbox
         self._expander = expander
         self.data = inbox.take(size) if expander is None else b""

@@ -22,7 +22,7 @@ class Sender(Protocol):
         """Give the session up to `most` bytes, and say how many."""
 
 
-class Link:
+class GrpcLink:
     def __init__(self, h2: ngh2.Connection, core: Core, flush: Callable[[bool], None]) -> None:
         """`flush` has the connection write: at once if it likes, or else, given True, soon."""
         self.h2 = h2

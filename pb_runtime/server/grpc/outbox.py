@@ -10,8 +10,8 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 
-from pb_runtime.server.grpc.inbox import PREFIX, Inbox
-from pb_runtime.server.grpc.link import Link
+from pb_runtime.server.grpc.inbox import PREFIX, CallInbox
+from pb_runtime.server.grpc.link import GrpcLink
 
 Headers = tuple[tuple[bytes, bytes], ...]
 Parts = Sequence[bytes | memoryview]
@@ -19,13 +19,13 @@ Parts = Sequence[bytes | memoryview]
 _LARGEST_JOINED = 64 << 10
 
 
-class Outbox:
+class CallOutbox:
     __slots__ = (
         *("_headers", "_inbox", "_link", "_parts", "_sent", "_status", "_stream_id"),
         *("has_status", "is_closed", "moved_at", "unsent"),
     )
 
-    def __init__(self, link: Link, stream_id: int, inbox: Inbox, headers: Headers) -> None:
+    def __init__(self, link: GrpcLink, stream_id: int, inbox: CallInbox, headers: Headers) -> None:
         self._link = link
         self._stream_id = stream_id
         self._inbox = inbox

@@ -14,9 +14,9 @@ import ngh2
 from pb_runtime.errors import InferenceError
 from pb_runtime.server.compression import WINDOW_BITS, compress
 from pb_runtime.server.grpc import limits
-from pb_runtime.server.grpc.inbox import Inbox, Message
-from pb_runtime.server.grpc.link import Link
-from pb_runtime.server.grpc.outbox import Headers, Outbox, Parts
+from pb_runtime.server.grpc.inbox import CallInbox, Message
+from pb_runtime.server.grpc.link import GrpcLink
+from pb_runtime.server.grpc.outbox import CallOutbox, Headers, Parts
 from pb_runtime.server.grpc.statuses import DEADLINE_EXCEEDED, OK, status_of
 from pb_runtime.server.refusals import invalid, shown
 
@@ -42,7 +42,7 @@ class Rpc:
 
     task: asyncio.Task[None] | None
 
-    def __init__(self, link: Link, stream_id: int, fields: Headers) -> None:
+    def __init__(self, link: GrpcLink, stream_id: int, fields: Headers) -> None:
         self.headers = dict(fields)
         self._fields = fields
         self._link = link
@@ -51,8 +51,8 @@ class Rpc:
         self._encoding, headers = b"", _HEADERS  # of our messages
         if link.core.settings.grpc_compression_level:
             self._encoding, headers = _choose(self.headers.get(b"grpc-accept-encoding", b""))
-        self.inbox = Inbox(link, stream_id)
-        self.outbox = Outbox(link, stream_id, self.inbox, headers)
+        self.inbox = CallInbox(link, stream_id)
+        self.outbox = CallOutbox(link, stream_id, self.inbox, headers)
 
     def begin(self) -> None:
         """Check its headers, and start the clock if it has a deadline."""
@@ -73,7 +73,7 @@ class Rpc:
     # Reading.
 
     def read(self) -> Awaitable[Message | None]:
-        """As `Inbox.next_message`."""
+        """As `CallInbox.next_message`."""
         return self.inbox.next_message(self.headers.get(b"grpc-encoding", b"identity"))
 
     async def read_one(self) -> Message:
