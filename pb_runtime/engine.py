@@ -157,6 +157,11 @@ class Engine:
                 return
             yield page
 
+    def memory(self) -> dict[str, int]:
+        """The models' `limit`, and what they `used` at the latest weighing. Empty with no limit."""
+        memory = self._catalog.memory
+        return {} if memory.limit is None else {"limit": memory.limit, "used": memory.used}
+
     def is_ready(self, name: str, version: int = -1) -> bool:
         """Whether a model, and each of its steps, can serve. Blocks for their `is_ready` hooks."""
         return not self._refusal and can_serve(self._catalog.find, self._reactor, name, version)
@@ -166,7 +171,7 @@ class Engine:
         with self._reactor.lock:
             snapshots = self.snapshot()
             latest = {name: entry.latest for name, entry in self._catalog.entries.items()}
-        models = {}
+        models, memory = {}, self._catalog.memory
         for name, model in snapshots.items():
             state, reason = model.state, model.reason
             if (
@@ -181,10 +186,15 @@ class Engine:
                 "versions": [version.info.version for version in model.versions],
                 "pids": [pid for version in model.versions for pid in version.pids],
                 "restarts": sum(version.restarts for version in model.versions),
+                "template_pids": [pid for each in model.versions for pid in each.template_pids],
+                "instances": sum(version.instances for version in model.versions),
+                "wakes": sum(version.wakes for version in model.versions),
+                "evictions": sum(version.evictions for version in model.versions),
             }
         return {
             "models": models,
             "arena": self.arena.usage(),
+            "memory": {"limit": memory.limit, "used": memory.limit and memory.weigh()},
             "metrics": self.metrics(),
             "log": {"dropped": log.dropped_records()},
         }
@@ -290,7 +300,7 @@ class Engine:
         self._reactor.lock = self.arena.lock = cast(Any, _ParentsLock())
         for entry in self._catalog.entries.values():
             for model in entry.models():
-                for instance in model.pool.all():
+                for instance in model.pool.processes():
                     if instance.stub is not None:
                         instance.stub.disown()
 

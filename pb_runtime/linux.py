@@ -12,6 +12,7 @@ import errno
 import fcntl
 import mmap
 import os
+import re
 import struct
 import time
 from functools import cache
@@ -23,8 +24,10 @@ _F_ADD_SEALS = 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 _SYS_PIDFD_OPEN = 434
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 
 _ITIMERSPEC = struct.Struct("@4l")
+_PIDFD_INFO = struct.Struct("@Q52xi")  # its mask and its exit_code
 
 
 def memfd_create(name: str) -> int:
@@ -87,6 +90,45 @@ def private_bytes(pid: int) -> int:
     except (OSError, ValueError):
         return 0
     return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def proportional_bytes(pid: int) -> int:
+    """Resident memory, with each page divided among its users, and without the arena."""
+    try:
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    except OSError:  # it has gone, or the kernel is gVisor
+        return private_bytes(pid)
+    kilobytes = dict(re.findall(r"^(Pss\w*): +(\d+)", text, re.MULTILINE))
+    return int(kilobytes.get("Pss", 0)) - int(kilobytes.get("Pss_Shmem", 0)) << 10
+
+
+def start_time(pid: int) -> bytes | None:
+    """With its pid, this names a process for good. None if there is no such process."""
+    return next(iter(_status_fields(pid)[19:]), None)
+
+
+def exit_status(pid: int) -> int | None:
+    """As `waitpid` would give it, for any process that has exited and is not reaped yet."""
+    fields = _status_fields(pid)
+    return int(fields[49]) if fields[49:] and fields[0] == b"Z" and int(fields[17]) <= 1 else None
+
+
+def reaped_status(pidfd: int) -> int | None:
+    """The same, once it has been reaped. The kernel keeps it from Linux 6.15 on."""
+    try:
+        info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+    except OSError:
+        return None
+    known, status = _PIDFD_INFO.unpack(info)
+    return int(status) if known & _PIDFD_INFO_EXIT else None
+
+
+def _status_fields(pid: int) -> list[bytes]:
+    """Those of /proc/PID/stat from the third on, since the second may hold spaces."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
 
 
 def _call_with_addresses(name: str, *arguments: int) -> int:

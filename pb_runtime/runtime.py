@@ -16,12 +16,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pb_runtime import log
+from pb_runtime.arena.arena import SMALLEST_LIMIT
 from pb_runtime.arena.block import Array, Block
 from pb_runtime.arguments import CallOptions, make_request
 from pb_runtime.engine import STOP_SECONDS, Engine
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.loop.threads import require_all
-from pb_runtime.options import Options
+from pb_runtime.options import Options, check_model_options
 from pb_runtime.repository.discovery import absolute
 from pb_runtime.request import Request
 from pb_runtime.results import AsyncStream, Result, Stream, let_log_catch_up, to_result
@@ -52,6 +53,9 @@ class Runtime:
         backend_directory: Where `NAME/model.py` serves the models with `backend: "NAME"`.
         strict: Fail a response whose outputs contradict the config, in place of a warning.
         in_process: Run the models on threads of this process, for a debugger or a profiler.
+        memory_limit: The most bytes of memory for the models' processes. To keep it, idle models
+            whose PB_MIN_INSTANCES is 0 are put to sleep.
+        model_options: `PB_*` parameters, for each model whose config does not set them.
 
     Returns once every model is ready, or raises an InferenceError that names the one that failed.
 
@@ -75,8 +79,15 @@ class Runtime:
         backend_directory: str | os.PathLike[str] | None = None,
         strict: bool = False,
         in_process: bool = False,
+        memory_limit: int | None = None,
+        model_options: Mapping[str, str | float | bool] | None = None,
     ) -> None:
+        if memory_limit is not None and memory_limit < SMALLEST_LIMIT:
+            least = SMALLEST_LIMIT
+            raise ValueError(f"memory_limit is in bytes, and at least {least}; got {memory_limit}")
         options = Options(
+            memory_limit=None if memory_limit is None else int(memory_limit),
+            model_options=check_model_options(model_options or {}),
             cpu_fallback=cpu_fallback,
             strict=strict,
             in_process=in_process,
@@ -183,7 +194,7 @@ class Runtime:
         log.catch_up(None, _LOG_SECONDS)
 
     def status(self) -> dict[str, Any]:
-        """The `models`, `arena`, `metrics` and `log`, as data that `json` can write."""
+        """The `models`, `arena`, `memory`, `metrics` and `log`, as data that `json` can write."""
         return self._engine.status()
 
     def close(self, timeout: float = STOP_SECONDS) -> None:

@@ -79,6 +79,10 @@ class VersionSnapshot:
     restarts: int
     pids: list[int]
     ready_pids: list[int]
+    template_pids: list[int]
+    instances: int  # that are ready, and get new work
+    wakes: int
+    evictions: int  # times that it gave up idle instances for the memory limit
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The default arena budget: half of the memory that this process may use."""
+"""How much memory and CPU this process may use, which its cgroup may set below the machine's."""
 
 from __future__ import annotations
 
@@ -7,27 +7,45 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
 
 def default_limit() -> int:
+    """Of the arena: half of the memory."""
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([machine, *cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]) // 2
+    return min([machine, *cgroup_limits(_MEMBERSHIP, _ROOT)]) // 2
+
+
+def usable_cores() -> int:
+    return max(int(min([len(os.sched_getaffinity(0)), *cgroup_quotas(_MEMBERSHIP, _ROOT)])), 1)
 
 
 def cgroup_limits(membership: Path, root: Path) -> Iterator[int]:
-    """The memory limits of this process's cgroup and of its ancestors, in v1 or v2."""
+    """In bytes."""
+    for folder, is_v2 in _cgroups(membership, root, "memory"):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            yield int((folder / ("memory.max" if is_v2 else "memory.limit_in_bytes")).read_text())
+
+
+def cgroup_quotas(membership: Path, root: Path) -> Iterator[float]:
+    """In cores."""
+    for folder, is_v2 in _cgroups(membership, root, "cpu"):
+        names = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):  # absent, or "max"
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+            if quota > 0:
+                yield quota / period
+
+
+def _cgroups(membership: Path, root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroup and of its ancestors, and whether each is of v2."""
     try:
         lines = membership.read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            top, name = root, "memory.max"
-        elif "memory" in controllers.split(","):
-            top, name = root / "memory", "memory.limit_in_bytes"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # absent, or "max"
-                yield int((top / folder / name).read_text())
+        if not controllers or controller in controllers.split(","):
+            top, group = root / controller if controllers else root, Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield top / folder, not controllers

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from pb_runtime import linux
 
 
 class Descendants:
@@ -24,7 +26,7 @@ class Descendants:
         while unseen:
             for child in _children(unseen.pop()):
                 if child not in self._start_times:
-                    self._start_times[child] = _start_time(child)
+                    self._start_times[child] = linux.start_time(child)
                     unseen.append(child)
 
     def kill(self) -> None:
@@ -33,7 +35,17 @@ class Descendants:
                 os.kill(pid, signal.SIGKILL)
 
     def _alive(self) -> list[int]:
-        return [pid for pid, at in self._start_times.items() if at and at == _start_time(pid)]
+        return [pid for pid, at in self._start_times.items() if at and at == linux.start_time(pid)]
+
+
+def family_of(pids: Iterable[int]) -> set[int]:
+    """Those processes, and their descendants."""
+    family, unseen = set(), list(pids)
+    while unseen:
+        if (pid := unseen.pop()) not in family:
+            family.add(pid)
+            unseen += _children(pid)
+    return family
 
 
 def _children(pid: int) -> Iterator[int]:
@@ -41,10 +53,3 @@ def _children(pid: int) -> Iterator[int]:
         for thread in os.listdir(f"/proc/{pid}/task"):
             with suppress(OSError):
                 yield from map(int, Path(f"/proc/{pid}/task/{thread}/children").read_text().split())
-
-
-def _start_time(pid: int) -> bytes | None:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
-    except (OSError, IndexError):
-        return None

@@ -19,9 +19,8 @@ from typing import Any, Protocol
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError, StubCrashed, restate
 from pb_runtime.host.batch import Batch
-from pb_runtime.host.process import Interpreter
 from pb_runtime.host.session import Reply
-from pb_runtime.host.stub import Stub
+from pb_runtime.host.stub import Starter, Stub
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.request import Request
@@ -73,9 +72,19 @@ class Instance:
     listener: InstanceListener  # set by the scheduler, before `start`
 
     def __init__(
-        self, model_name: str, services: InstanceServices, interpreter: Interpreter
+        self,
+        model_name: str,
+        services: InstanceServices,
+        starter: Starter,
+        prepare: Callable[[Instance], int],
     ) -> None:
+        """At every boot, `prepare` readies a stub and returns its capacity."""
         self.model_name = model_name
+        self.title = f"model '{model_name}'"
+        self.template: Instance | None = None  # whose fork each of its stubs is
+        self.is_waking = False  # it is a sleeping model's first, and has not been ready yet
+        self.has_asked = False  # in this boot, it has asked to load a model or if one is ready
+        self.batches = 0
         self.state = State.STARTING
         self.error: InferenceError | None = None  # why it is not ready
         self.restarts = 0
@@ -84,8 +93,8 @@ class Instance:
         self.on_executed = services.executed
         self._services = services
         self._reactor = services.reactor
-        self._interpreter = interpreter
-        self._prepare: Callable[[Instance], int] | None = None
+        self._starter = starter
+        self._prepare = prepare
         self._crashes = 0
         self._stopping = threading.Event()
         self._booting = threading.Lock()
@@ -95,33 +104,33 @@ class Instance:
         with self._booting:
             self._require_running()
             if self.stub is None:
-                services = self._services
-                stub = Stub(self._reactor, services.arena, self._interpreter, self, self._exited)
+                arena, self.has_asked = self._services.arena, False
+                stub = Stub(self._reactor, arena, self._starter, self, self.title, self._exited)
                 with self._reactor.lock:
                     self.stub = None if stub.exited.is_set() else stub
                 return stub
             return self.stub
 
-    def start(self, prepare: Callable[[Instance], int]) -> None:
-        """Block until READY. At every boot `prepare` readies a stub and returns its capacity."""
-        self._prepare = prepare
+    def start(self) -> None:
+        """Block until READY."""
         try:
-            capacity = prepare(self)
+            capacity = self._prepare(self)
             with self._reactor.lock:
                 self._require_running()
                 if self.stub is None:
                     raise self.error or InferenceError(f"model '{self.model_name}' has exited")
                 self.stub.note_descendants()
                 self.state, self.error, self.free = State.READY, None, capacity
+                self.is_waking = self.has_asked = False
                 self.listener.instance_changed(self)
+                self._reactor.conditions.review()
         except BaseException:
             if (stub := self.stub) is not None and not self._stopping.is_set():
                 stub.end()
             raise
 
-    def succeed(self, other: Instance) -> None:
-        """Boot in the background as `other` did, and keep trying until that works."""
-        self._prepare = other._prepare
+    def start_in_background(self) -> None:
+        """It keeps trying until that works."""
         self._boot_after(0)
 
     def execute(self, requests: list[Request]) -> None:
@@ -130,6 +139,7 @@ class Instance:
         try:
             stub.session.execute(requests)
             self.free -= 1
+            self.batches += 1
         except BaseException:  # Ctrl-C: the batch may be half sent, and only an exit settles that
             self.distrust(StubCrashed(f"{stub.name} was interrupted"), has_state=True)
             raise
@@ -137,6 +147,9 @@ class Instance:
     def has_work(self) -> bool:
         session = self.stub and self.stub.session
         return bool(session and (session.open or session.running or session.bls.requests()))
+
+    def waits_for_others(self) -> bool:
+        return self.has_asked or bool(self.stub and self.stub.session.bls.requests())
 
     def distrust(self, verdict: InferenceError, has_state: bool) -> None:
         """The host has lost track of this model's work: replace the stub, unless it has none."""
@@ -151,6 +164,8 @@ class Instance:
 
     def obstacles(self) -> list[Collection[Request]]:
         """The ways in which this instance can become free."""
+        if self.stub is None and self.template and self.template.state is not State.READY:
+            return self.template.obstacles()
         if self.free or self.stub is None:
             return [()]
         session = self.stub.session
@@ -236,11 +251,10 @@ class Instance:
             self._reactor.timers.call_later(_BOOT_PAUSES[1], retry)
 
     def _restart(self, pause: float) -> None:
-        assert self._prepare is not None
         failures = 0
         while not self._stopping.wait(pause):
             try:
-                return self.start(self._prepare)
+                return self.start()
             except InferenceError as error:
                 with self._reactor.lock:
                     self._fail(restate(error))
@@ -253,9 +267,14 @@ class Instance:
     def _fail(self, error: InferenceError) -> None:
         if not self._stopping.is_set():
             if self.state is not State.FAILED:
-                log.error("model '%s' cannot restart: %s", self.model_name, error)
+                log.error("%s cannot %s: %s", self.title, self.boot_verb, error)
             self.state, self.error = State.FAILED, error
             self.listener.instance_changed(self)
+            self._reactor.conditions.review()
+
+    @property
+    def boot_verb(self) -> str:
+        return "restart" if self.restarts else "start"
 
     def _require_running(self) -> None:
         if self._stopping.is_set():

@@ -14,7 +14,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,13 +47,13 @@ class Interpreter:
     sources: int = -1  # the descriptor of the file that keeps the model's Python sources
 
     def start(self) -> Process | StubThread:
-        return StubThread(self.sources) if self.in_process else Process(self)
+        return StubThread(self.sources) if self.in_process else Child(self)
 
 
-class Process:
-    def __init__(self, interpreter: Interpreter) -> None:
-        paths = {name: _locate(name) for name in _PACKAGES}
-        variables = os.environ | interpreter.environment | {"PB_STUB_PACKAGES": json.dumps(paths)}
+class Process(ABC):
+    def __init__(self) -> None:
+        self.exit_fd = -1  # it turns readable when the process has exited
+        self._is_reaped = False
         with ExitStack() as ours, ExitStack() as theirs:
             self.doorbell, doorbell = socket_pair(ours, theirs)
             # A child that the model forks hands in a doorbell of its own here.
@@ -64,43 +65,44 @@ class Process:
             ours.callback(os.close, self._last_words)
 
             doors = (doorbell.fileno(), fork_socket.fileno())
-            fds = (*doors, lifeline, self._last_words, interpreter.sources)
-            script = str(Path(paths["pb_stub"]).with_name("boot.py"))
-            self._child = subprocess.Popen(
-                [interpreter.executable, "-u", script, str(WIRE_VERSION), *map(str, fds)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=fds,
-                start_new_session=True,
-                env={name: value for name, value in variables.items() if value is not None},
-            )
-            self.pid = self._child.pid
+            self.pid = self._start((*doors, lifeline, self._last_words))
             self._descendants = Descendants(self.pid)
             try:
-                self.exit_fd = _watch_exit(self.pid)
+                self.exit_fd = self._watch_exit()
             except BaseException:
-                self.kill()
-                self._child.wait()
+                self.reap()
                 raise
             ours.callback(os.close, self.exit_fd)
             self._descriptors = ours.pop_all()
 
-    def has_exited(self) -> bool:
-        try:
-            return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-        except ChildProcessError:  # the application ignores SIGCHLD, or has reaped it
-            return True
+    @abstractmethod
+    def has_exited(self) -> bool: ...
+
+    @abstractmethod
+    def _start(self, fds: tuple[int, ...]) -> int:
+        """Block until a process has these descriptors, and return its pid."""
+
+    @abstractmethod
+    def _watch_exit(self) -> int: ...
+
+    @abstractmethod
+    def _collect(self) -> int | None:
+        """Reap it. Returns its code as `subprocess` does, or None if nobody can tell."""
 
     def kill(self) -> None:
         # Until it is reaped, the stub keeps its group's id from being reused.
-        if self._child.returncode is None:
+        if not self._is_reaped:
             self._descendants.note()
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self._kill_group()
             self._descendants.kill()
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
 
     def kill_with_trace(self) -> None:
         """Have the stub leave its stacks as its last words. It needs no GIL, and may be stopped."""
-        if self._child.returncode is None:
+        if not self._is_reaped:
             self._descendants.note()
             with suppress(ProcessLookupError):
                 _signal_main_thread(self.pid, _TRACE_SIGNAL)
@@ -108,7 +110,7 @@ class Process:
 
     def note_descendants(self) -> None:
         """Those that exist now will end with the stub, even if they have left its group."""
-        if self._child.returncode is None:
+        if not self._is_reaped:
             self._descendants.note()
 
     def private_bytes(self) -> int:
@@ -117,7 +119,9 @@ class Process:
     def reap(self) -> str:
         """End what the exited stub has left behind, and say how it went."""
         self.kill()
-        code = self._child.wait()
+        code, self._is_reaped = self._collect(), True
+        if code is None:
+            return "has ended, and only its template, which ended first, could have said how"
         if code >= 0:
             return f"exited with code {code}"
         try:
@@ -127,6 +131,7 @@ class Process:
 
     def keep(self, lent: Iterable[object]) -> None:
         """A process that has exited needs nothing that it was lent."""
+        return None
 
     def last_words(self) -> str:
         """What faulthandler wrote: the Python stack at a native crash."""
@@ -134,6 +139,45 @@ class Process:
 
     def close_descriptors(self) -> None:
         self._descriptors.close()
+
+
+class Child(Process):
+    """A stub that the host starts itself."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
+        super().__init__()
+
+    def has_exited(self) -> bool:
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:  # the application ignores SIGCHLD, or has reaped it
+            return True
+
+    def _start(self, fds: tuple[int, ...]) -> int:
+        interpreter, paths = self._interpreter, {name: _locate(name) for name in _PACKAGES}
+        variables = os.environ | interpreter.environment | {"PB_STUB_PACKAGES": json.dumps(paths)}
+        script, fds = str(Path(paths["pb_stub"]).with_name("boot.py")), (*fds, interpreter.sources)
+        self._child = subprocess.Popen(
+            [interpreter.executable, "-u", script, str(WIRE_VERSION), *map(str, fds)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=fds,
+            start_new_session=True,
+            env={name: value for name, value in variables.items() if value is not None},
+        )
+        return self._child.pid
+
+    def _watch_exit(self) -> int:
+        def wait() -> None:
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+
+        with suppress(OSError):
+            return linux.pidfd_open(self.pid)
+        return readable_after(wait, self.pid)
+
+    def _collect(self) -> int:
+        return self._child.wait()
 
 
 def _locate(package: str) -> str:
@@ -154,18 +198,15 @@ def _signal_main_thread(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _watch_exit(pid: int) -> int:
-    """A descriptor that turns readable when `pid` exits."""
-    with suppress(OSError):  # gVisor and old kernels have no pidfd
-        return linux.pidfd_open(pid)
+def readable_after(wait: Callable[[], None], pid: int) -> int:
+    """In place of a pidfd, which gVisor and old kernels lack."""
     readable, writable = os.pipe()
 
-    def wait() -> None:
-        with suppress(ChildProcessError):
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    def tell() -> None:
+        wait()
         with suppress(BrokenPipeError):
             os.write(writable, b"\0")
         os.close(writable)
 
-    threading.Thread(target=wait, name=f"pb-wait-{pid}", daemon=True).start()
+    threading.Thread(target=tell, name=f"pb-wait-{pid}", daemon=True).start()
     return readable

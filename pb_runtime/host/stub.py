@@ -14,17 +14,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.segment import Segment
 from pb_runtime.errors import Code, DeadlineExceeded, InferenceError, StubCrashed, restate
 from pb_runtime.host.channel import Channel
 from pb_runtime.host.messenger import Messenger
-from pb_runtime.host.process import Interpreter
+from pb_runtime.host.process import Process
 from pb_runtime.host.session import Owner, Session
+from pb_runtime.host.thread import StubThread
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.request import Request
@@ -44,13 +45,23 @@ _EXIT_SECONDS = 5.0
 OnExit = Callable[[InferenceError, Callable[[InferenceError], list[Request]]], None]
 
 
+class Starter(Protocol):
+    """An interpreter, or a template."""
+
+    @property
+    def executable(self) -> str: ...
+
+    def start(self) -> Process | StubThread: ...
+
+
 class Stub:
     def __init__(
         self,
         reactor: Reactor,
         arena: Arena,
-        interpreter: Interpreter,
+        starter: Starter,
         owner: Owner,
+        title: str,
         on_exit: OnExit,
     ) -> None:
         """Block until the process has started."""
@@ -71,14 +82,15 @@ class Stub:
         try:
             with ExitStack() as undo:
                 undo.callback(arena.close_outbox, outbox := arena.open_outbox())
-                self._process = interpreter.start()
+                self._process = starter.start()
                 self.pid = self._process.pid
+                self.name = f"{title} (pid {self.pid})"
                 undo.callback(self._process.close_descriptors)
                 undo.callback(self._process.reap)
                 self._connect(arena, outbox)
                 undo.pop_all()
         except (OSError, RuntimeError) as error:  # the second is for want of a thread
-            message = f"cannot start {interpreter.executable} for model '{owner.model_name}'"
+            message = f"cannot start {starter.executable} for model '{owner.model_name}'"
             raise InferenceError(f"{message}: {error}", Code.UNAVAILABLE) from None
 
     def _connect(self, arena: Arena, outbox: Segment) -> None:
@@ -117,9 +129,17 @@ class Stub:
         if self._error is not None:
             raise restate(self._error)
 
-    @property
-    def name(self) -> str:
-        return f"model '{self._owner.model_name}' (pid {self.pid})"
+    def tell(self, method: str, **arguments: Any) -> bool:
+        """As `call`, without waiting. Says whether the stub was there to be told."""
+        with self._reactor.lock:
+            if self._error is None:
+                self.session.call(method, arguments)
+            return self._error is None
+
+    def send_descriptors(self, fds: tuple[int, ...]) -> None:
+        """For a template's next fork. If it has died, the call that follows says so."""
+        with suppress(ConnectionError):
+            socket.send_fds(self._process.fork_socket, [b"\0"], fds, socket.MSG_NOSIGNAL)
 
     def kill(self, verdict: InferenceError | None = None) -> None:
         """End the stub. Its open requests fail with the first verdict given."""

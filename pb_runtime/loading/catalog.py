@@ -2,7 +2,8 @@
 
 A new model is loaded beside the old one and takes over in one step. The old one
 then finishes its requests and its sequences before it stops, so a reload fails
-no request, and a failed reload changes nothing.
+no request, and a failed reload changes nothing. A version that has not changed stays as
+it is, unless nothing at all has: then the reload is what was asked for.
 """
 
 from __future__ import annotations
@@ -17,8 +18,11 @@ from typing import Any
 from pb_runtime import repository
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError, NotInRepository, restate
+from pb_runtime.host.instance import State
 from pb_runtime.loading import overrides
 from pb_runtime.loading.loader import Loader, load_ensemble
+from pb_runtime.loading.memory import MemoryLimit
+from pb_runtime.loading.turns import Turns
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.threads import in_background, in_parallel
@@ -29,7 +33,7 @@ from pb_runtime.models.router import Router
 from pb_runtime.options import Options
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.repository.config import is_ensemble
-from pb_runtime.repository.discovery import overlooked
+from pb_runtime.repository.discovery import overlooked, version_folders
 from pb_runtime.scheduling.deadlock import break_deadlock
 from pb_runtime.scheduling.ensemble_plan import steps_of
 
@@ -46,6 +50,9 @@ class Catalog(Router):
         self.roots = roots
         self.options = options
         self.metrics = Metrics()
+        self.memory = MemoryLimit(reactor, self.entries, options.memory_limit)
+        self._turns = Turns(reactor, options.loads_at_once)
+        self._loaders: dict[Model, Loader] = {}
         self._overrides: list[ModelSource] = []
         self._overlooked: set[Path] = set()  # each gets one warning
         self._closed = False
@@ -151,37 +158,81 @@ class Catalog(Router):
 
     def _replace(self, entry: Entry, source: ModelSource, override: str | None) -> None:
         entry.found = True
-        models: list[Model] = []
+        models: list[Model] = []  # the new ones
+        staying: dict[int, Loader] = {}
         old_steps = entry.steps
         try:
             config = repository.read_config(source, override)
-            jobs: list[Callable[[], None]] = []
             if has_steps := is_ensemble(config):
-                config = repository.complete_config(config)
+                config = repository.complete_config(self.options.applied_to(config))
                 self._load_steps(entry, config)
-            for version, folder in repository.versions(source, config).items():
-                models.append(
-                    model := Model(entry.name, version, source.directory, self.reactor, self.arena)
-                )
-                jobs.append(
-                    partial(load_ensemble, self, model, config)
-                    if has_steps
-                    else Loader(self, model, source, config, folder).load
-                )
+            folders = repository.versions(source, config)
+            asked_for = config, version_folders(source.directory)
+            staying = self._staying(entry, source, config, folders, asked_for == entry.asked_for)
+            models = [
+                Model(entry.name, version, source.directory, self.reactor, self.arena)
+                for version in folders
+                if version not in staying
+            ]
             entry.booting = models
-            in_parallel(jobs)
+            if has_steps:
+                in_parallel(partial(load_ensemble, self, model, config) for model in models)
+            else:
+                for model in models:
+                    self._loaders[model] = Loader(
+                        self, model, source, config, folders[model.version]
+                    )
+                self._boot(entry, models, list(staying.values()), config)
+            served = sorted([*models, *(each.model for each in staying.values())], key=_version)
             with self.reactor.lock:
                 self.require_open()
-                old, entry.booting, entry.error = entry.serve(models), [], None
+                for model in served if not has_steps else ():
+                    self._loaders[model].commit()
+                old, entry.booting, entry.error = entry.serve(served), [], None
+                entry.asked_for = asked_for
                 if not has_steps:
                     entry.steps = []
         except BaseException:
+            with self.reactor.lock:
+                for loader in staying.values():
+                    loader.roll_back()
             self._stop(models, time.monotonic() + STOP_SECONDS)
             entry.booting, entry.steps = [], old_steps
             raise
         log.info("loaded model '%s', version %s", entry.name, ", ".join(map(str, entry.versions)))
         if old:
             in_background(partial(self._retire, entry, old, None))
+
+    def _staying(
+        self,
+        entry: Entry,
+        source: ModelSource,
+        config: Config,
+        folders: Mapping[int, Path],
+        is_asked_again: bool,
+    ) -> dict[int, Loader]:
+        """The versions that a load leaves running."""
+        with self.reactor.lock:
+            healthy = [m for m in entry.versions.values() if m.pool.state() is State.READY]
+            loaders = [self._loaders[model] for model in healthy if model in self._loaders]
+        staying = {
+            version: loader
+            for loader in loaders
+            if (version := loader.model.version) in folders
+            and loader.can_stay(source, config, folders[version])
+        }
+        return {} if is_asked_again and staying.keys() == folders.keys() else staying
+
+    def _boot(self, entry: Entry, new: list[Model], staying: list[Loader], config: Config) -> None:
+        models = [*new, *(loader.model for loader in staying)]
+        with self.reactor.lock:
+            replaced = [model for model in entry.versions.values() if model not in models]
+            # A model that is awake is replaced only by one that has shown that it can start.
+            is_wanted = any(model.pool.active for model in replaced)
+        jobs: list[Callable[[], None]] = [partial(loader.resize, config) for loader in staying]
+        jobs += [partial(self._loaders[model].load, is_wanted) for model in new]
+        with self._turns.take(models), self.memory.room_to_load(models, replaced):
+            in_parallel(jobs)
 
     def _load_steps(self, entry: Entry, config: Config) -> None:
         with self.reactor.lock:
@@ -244,15 +295,24 @@ class Catalog(Router):
     def _stop(self, models: list[Model], deadline: float) -> None:
         with self.reactor.lock:
             instances = [instance for model in models for instance in model.pool.all()]
+            templates = [template for model in models for template in model.pool.templates]
             for model in models:
                 model.close()
-        in_parallel(partial(instance.stop, deadline) for instance in instances)
+            self.reactor.conditions.review()  # a load may be waiting for its turn
+        # The templates go last, since a stub's end is also that of its descendants.
+        for processes in (instances, templates):
+            in_parallel(partial(each.stop, deadline) for each in processes)
         with self.reactor.lock:
             for model in models:
                 model.close()  # again, for what a stub that died meanwhile gave back
                 self.metrics.forget(model)
                 model.cleanup.close()
+                self._loaders.pop(model, None)
         for source in [
             s for s in self._overrides if any(m.directory == s.directory for m in models)
         ]:
             overrides.remove(source)
+
+
+def _version(model: Model) -> int:
+    return model.version

@@ -28,6 +28,7 @@ class LoadedFiles:
     def __init__(self, source: ModelSource, version_dir: Path) -> None:
         self._source = source
         self._version_dir = version_dir
+        self._before = self._look()
         self._loaded: Snapshot = {}
         self._reported: Snapshot = {}
         try:
@@ -41,6 +42,18 @@ class LoadedFiles:
     def remember(self) -> None:
         """Call this once the load is over, so that what the model writes as it loads is in."""
         self._loaded = self._reported = self._look()
+
+    def are_unchanged(self) -> bool:
+        """But for the config. A file that changed during the load may have been read either way."""
+        changes = (self._before.items() - self._loaded.items()) | (
+            self._loaded.items() ^ self._look().items()
+        )
+        return all(file == self._source.config_file for file, _ in changes)
+
+    def accept_config(self) -> None:
+        """The model has stayed through a load, so its config is the one that is on disk now."""
+        if (file := self._source.config_file) is not None:
+            self._loaded.pop(file, None)
 
     def warn_of_changes(self) -> None:
         if not self._loaded or (now := self._look()) == self._reported:

@@ -7,30 +7,29 @@ it and is then replaced, so that the hook leaves no state behind.
 from __future__ import annotations
 
 import json
-import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from pb_runtime import repository
-from pb_runtime.errors import Code, InferenceError, restate
+from pb_runtime.errors import InferenceError, restate
 from pb_runtime.gpu import driver
 from pb_runtime.host.instance import Instance
-from pb_runtime.host.stub import Stub
-from pb_runtime.host.watchdog import Limits, Watchdog
 from pb_runtime.loading.backends import find_program
 from pb_runtime.loading.ensemble_links import check_links
 from pb_runtime.loading.interpreters import choose_interpreter
+from pb_runtime.loading.launcher import Launcher
 from pb_runtime.loading.loaded_files import LoadedFiles
-from pb_runtime.loading.recycling import Handover
-from pb_runtime.loading.services import CatalogView, ModelServices
-from pb_runtime.loading.warmup import warm_up, warm_up_ensemble
+from pb_runtime.loading.pool_plan import PoolPlan, plan_pool
+from pb_runtime.loading.resizing import essence, resized
+from pb_runtime.loading.scaler import Scaler
+from pb_runtime.loading.services import CatalogView
+from pb_runtime.loading.warmup import warm_up_ensemble
 from pb_runtime.log import log
 from pb_runtime.loop.threads import in_parallel
 from pb_runtime.models.model import Model
-from pb_runtime.options import count_option, flag_option, seconds_option
+from pb_runtime.options import count_option, flag_option
 from pb_runtime.repository import Config, ModelSource, lfs
 from pb_runtime.repository.config import DEFAULT_FILES
 from pb_runtime.scheduling.dynamic import DynamicBatcher
@@ -61,32 +60,66 @@ def _warn_of_ignored(config: Config) -> None:
 
 
 class Loader:
-    """Boots one version's stubs: now, and again after each crash."""
+    """One version's. A load calls `load` or `resize`, and then `commit` or `roll_back`."""
 
     def __init__(
         self, catalog: CatalogView, model: Model, source: ModelSource, config: Config, folder: Path
     ) -> None:
         config = catalog.options.applied_to(config)
+        self.model = model
         self._program = find_program(source, config, folder, catalog.options.backend_directory)
         self._catalog = catalog
-        self._model = model
         self._config = self._program.config
+        self._source = source
         self._folder = folder
         self._gpus = range(driver.current().count())
-        self._limits = Limits(
-            seconds_option(config, "PB_LOAD_TIMEOUT"),
-            seconds_option(config, "PB_EXECUTE_TIMEOUT"),
-            count_option(config, "PB_MAX_RSS_MB", 0) << 20 or None,
-        )
-        self._services = ModelServices(catalog, model)
-        self._files = model.cleanup.enter_context(closing(LoadedFiles(source, folder)))
-        self._interpreter = replace(
-            choose_interpreter(catalog.options, source, config), sources=self._files.sources
-        )
+        self._essence = essence(self._with_defaults(config))
+        self._files = files = model.cleanup.enter_context(closing(LoadedFiles(source, folder)))
+        interpreter = choose_interpreter(catalog.options, source, config)
+        self._environment = interpreter.environment
+        interpreter = replace(interpreter, sources=files.sources)
+        self._launcher = Launcher(catalog, model, self._program, folder, files, interpreter)
+        self._scaler = Scaler(catalog.reactor, model, self._launcher, catalog.memory)
+        self._plan: PoolPlan  # that the load under way will commit
+        self._added: list[Instance] = []  # by that load
 
-    def load(self) -> None:
+    def can_stay(self, source: ModelSource, config: Config, folder: Path) -> bool:
+        """Whether a load would bring back the same model, if perhaps with other counts."""
+        config = self._with_defaults(self._catalog.options.applied_to(config))
+        is_same = (source, folder, essence(config)) == (self._source, self._folder, self._essence)
+        return is_same and self._files.are_unchanged()
+
+    def resize(self, config: Config) -> None:
+        """Boot the instances that `config` adds. It is one for which the model can stay."""
+        config = self._with_defaults(self._catalog.options.applied_to(config))
+        self._files.accept_config()
+        self._plan = plan = plan_pool(resized(self.model.config, config), self._environment)
+        with self._catalog.reactor.lock:
+            if self._scaler.is_held:  # the load has failed already, in another version
+                return
+            self._scaler.is_held = True
+            staying = set(map(self._launcher.place_of, self.model.pool.active)) & {*plan.places()}
+            self._added = self._launcher.add(plan, plan.least - len(staying))
+        in_parallel(instance.start for instance in self._added)
+
+    def commit(self) -> None:
+        """Under the lock, as the model takes over."""
+        self._added = []
+        self.model.reconfigure(self._plan.config)
+        self._scaler.follow(self._plan)
+
+    def roll_back(self) -> None:
+        """Under the lock, for a model that has stayed through a load that failed."""
+        for instance in self._added:
+            if instance in self.model.pool.active:
+                self._launcher.retire(instance)
+        self._added = []
+        self._scaler.follow(self._scaler.plan)
+
+    def load(self, is_wanted: bool) -> None:
+        """If it `is_wanted`, it gets an instance even where it could start asleep."""
         try:
-            self._load()
+            self._load(is_wanted)
         except InferenceError as error:
             # The model may have opened one itself, and failed in words that do not say so.
             if (pointer := self._files.find_lfs_pointer()) and pointer != self._backends_own_file():
@@ -98,17 +131,25 @@ class Loader:
         name = self._config["default_model_filename"] or DEFAULT_FILES.get(self._config["backend"])
         return self._folder / str(name) if not self._program.import_path else Path()
 
-    def _load(self) -> None:
-        catalog, model = self._catalog, self._model
-        first = self._add_instance()
+    def _load(self, is_wanted: bool) -> None:
+        catalog, model, launcher = self._catalog, self.model, self._launcher
+        shown = self._with_defaults(self._config)
+        [first] = launcher.add(plan_pool(shown, self._environment), 1)
+        stub, config = launcher.import_in(first), self._config
+        if has_hook := "auto_complete_config" in stub.hooks:
+            config = json.loads(stub.call("auto_complete_config", config=json.dumps(shown)))
         config = repository.complete_config(
-            self._auto_complete(first), cpu_fallback=catalog.options.cpu_fallback, gpus=self._gpus
+            config, cpu_fallback=catalog.options.cpu_fallback, gpus=self._gpus
         )
         _warn_of_ignored(config)
         cpu_only = bool(self._gpus) and flag_option(config, "FORCE_CPU_ONLY_INPUT_TENSORS", True)
         model.configure(config, catalog.options.strict, cpu_only)
-        placements = list(self._placements(config))
-        instances = [first, *(self._add_instance() for _ in placements[1:])]
+        self._plan = plan = plan_pool(config, self._environment)
+        model.pool.least, count = plan.least, max(plan.least, is_wanted)
+        if has_hook or not count:
+            launcher.discard(first)
+        launcher.replan(plan)
+        launcher.add(plan, count - len(model.pool.active))
 
         reactor = catalog.reactor
         limit = count_option(config, "PB_MAX_QUEUE_SIZE", catalog.options.queue_limit)
@@ -122,81 +163,9 @@ class Loader:
             )
         with reactor.lock:
             model.scheduler = model.make_scheduler()
-        in_parallel(
-            partial(instance.start, partial(self._prepare, args))
-            for instance, args in zip(instances, placements, strict=True)
-        )
+        in_parallel([instance.start for instance in model.pool.active])
         self._files.remember()
 
-    def _add_instance(self) -> Instance:
-        instance = Instance(self._model.name, self._services, self._interpreter)
-        with self._catalog.reactor.lock:
-            self._catalog.require_open()
-            if self._model.closed:
-                raise self._model.stopped_error()
-            self._model.pool.add(instance)
-            # A thread cannot be killed, and may be standing at a breakpoint.
-            if self._limits != Limits() and not self._interpreter.in_process:
-                on_leak = partial(self._recycle, instance)
-                Watchdog(self._catalog.reactor, instance, self._limits, on_leak)
-        return instance
-
-    def _recycle(self, old: Instance, size: int) -> None:
-        with suppress(InferenceError):  # it is being stopped
-            Handover(self._catalog.reactor, self._model.pool, old, self._add_instance())
-            message = "model '%s' holds %d MB, more than its PB_MAX_RSS_MB; replacing its process"
-            log.warning(message, old.model_name, size >> 20)
-
-    def _import(self, instance: Instance) -> Stub:
-        stub = instance.launch()
-        if not stub.hooks:
-            stub.hooks = stub.call(
-                "load",
-                file=str(self._program.file),
-                version_dir=str(self._folder),
-                import_path=[str(folder) for folder in self._program.import_path],
-            )
-        return stub
-
-    def _auto_complete(self, instance: Instance) -> Config:
+    def _with_defaults(self, config: Config) -> Config:
         cpu_fallback = self._catalog.options.cpu_fallback
-        config = repository.add_defaults(self._config, cpu_fallback=cpu_fallback, gpus=self._gpus)
-        stub = self._import(instance)
-        if "auto_complete_config" not in stub.hooks:
-            return self._config
-        completed: Config = json.loads(stub.call("auto_complete_config", config=json.dumps(config)))
-        stub.end()
-        return completed
-
-    def _placements(self, config: Config) -> Iterator[dict[str, str]]:
-        """The arguments of `initialize`, for each instance."""
-        model = self._model
-        for group in config["instance_group"]:
-            for index in range(group["count"]):
-                for device in group["gpus"] or [0]:
-                    yield {
-                        "model_config": json.dumps(config),
-                        "model_instance_kind": group["kind"].removeprefix("KIND_"),
-                        "model_instance_name": f"{group['name']}_{index}",
-                        "model_instance_device_id": str(device),
-                        "model_repository": str(model.directory),
-                        "model_version": str(model.version),
-                        "model_name": model.name,
-                    }
-
-    def _prepare(self, args: dict[str, str], instance: Instance) -> int:
-        model = self._model
-        self._files.warn_of_changes()
-        stub = self._import(instance)
-        is_async = "async execute" in stub.hooks
-        usual = sys.maxsize if is_async and model.decoupled else 1
-        concurrency = count_option(model.config, "PB_CONCURRENCY", usual)
-        if concurrency > 1 and not is_async:
-            raise InferenceError(
-                "PB_CONCURRENCY needs `async def execute`; to run a plain execute() several"
-                " times at once, raise the count of its instance_group",
-                Code.INVALID_ARG,
-            )
-        stub.call("initialize", args=args)
-        warm_up(model, stub, self._catalog.reactor, self._catalog.arena)
-        return concurrency
+        return repository.add_defaults(config, cpu_fallback=cpu_fallback, gpus=self._gpus)

@@ -12,6 +12,7 @@ from pb_runtime.errors import Code, InferenceError, StubCrashed, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
 from pb_runtime.host.session import Reply
+from pb_runtime.loading.memory import MemoryLimit
 from pb_runtime.log import model_log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.threads import in_background
@@ -45,6 +46,7 @@ class CatalogView(Protocol):
     arena: Arena
     options: Options
     metrics: Metrics
+    memory: MemoryLimit
     entries: dict[str, Entry]
 
     def require_open(self) -> None: ...
@@ -108,6 +110,7 @@ class ModelServices:
         elif method == "device_lost":
             _blame_device(instance, **arguments)
         else:
+            instance.has_asked |= instance.state is not State.READY
             job = partial(self._blocking[method], instance, **arguments)
             try:
                 in_background(partial(self._reply_later, job, reply))

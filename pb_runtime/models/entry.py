@@ -22,6 +22,7 @@ class Entry:
         self.retiring: list[Model] = []
         self.error: InferenceError | None = None  # of the last load
         self.found = False  # whether a load has ever found its files
+        self.asked_for: object = None  # the config and version folders of the load that it serves
         self.loads = 0  # under way, or about to be
         self.steps: list[Entry] = []  # of an ensemble
         self.parked: list[Request] = []
@@ -33,7 +34,7 @@ class Entry:
 
     def serve(self, models: list[Model]) -> list[Model]:
         """Route requests to `models` from now on. Returns those that they replace."""
-        old = list(self.versions.values())
+        old = [model for model in self.versions.values() if model not in models]
         self.retiring += old
         self.versions = {model.version: model for model in models}
         self.last_versions = list(self.versions) or self.last_versions
@@ -57,7 +58,7 @@ class Entry:
         calls = [
             call
             for model in self.booting
-            for instance in model.pool.all()
+            for instance in model.pool.processes()
             if instance.stub is not None
             for call in instance.stub.session.bls.requests()
         ]

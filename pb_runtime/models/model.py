@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic_ns
@@ -66,7 +67,11 @@ class Model:
             contract.max_batch_size, contract.inputs, contract.outputs,
             read_labels(config, self.directory), takes_cpu_inputs_only,
         )  # fmt: skip
-        self._is_ensemble = "ensemble_scheduling" in config
+        self.is_ensemble = "ensemble_scheduling" in config
+
+    def reconfigure(self, config: Config) -> None:
+        """For one that differs only in its counts and its version policy."""
+        self.config, self.info = config, replace(self.info, config=config)
 
     def is_idle(self) -> bool:
         return not self.unanswered and not self.scheduler.has_sequences()
@@ -151,7 +156,7 @@ class Model:
 
     def release(self, request: Request, response: Response) -> None:
         if response.error is None and not response.empty:
-            if self._is_ensemble:
+            if self.is_ensemble:
                 self.contract.adapt(response.outputs, self.contract.outputs)
             self.contract.release(request, response, not self.decoupled)
         if response.error is not None and not response.error.model:

@@ -52,6 +52,8 @@ def repair(router: Router, name: str | None, error: Callable[[], InferenceError]
 def _cut_loose(model: Model, error: Callable[[], InferenceError]) -> None:
     for instance in model.pool.all():
         instance.distrust(error(), has_state=model.scheduler.has_sequences())
+    for template in model.pool.templates:
+        template.distrust(error(), has_state=False)
     for request in model.unanswered:
         request.cut_loose()
     model.scheduler.abandon()

@@ -31,11 +31,15 @@ def _of_version(model: Model) -> VersionSnapshot:
     return VersionSnapshot(
         model.info,
         statistics.copy(),
-        executions=batches if instances else statistics.success.count,
-        waiting=max(len(model.unanswered) - running, 0) if instances else 0,
-        restarts=sum(instance.restarts for instance in instances),
+        executions=statistics.success.count if model.is_ensemble else batches,
+        waiting=0 if model.is_ensemble else max(len(model.unanswered) - running, 0),
+        restarts=model.pool.restarts(),
         pids=[stub.pid for stub, _ in stubs],
         ready_pids=[stub.pid for stub, state in stubs if state is State.READY],
+        template_pids=[each.stub.pid for each in model.pool.templates if each.stub],
+        instances=sum(instance.state is State.READY for instance in model.pool.active),
+        wakes=model.pool.wakes,
+        evictions=model.pool.evictions,
     )
 
 

@@ -33,7 +33,7 @@ def time_limit(router: Router, reactor: Reactor, seconds: float | None, how: str
         timer = reactor.timers.call_later(_AGAIN_SECONDS, expire)
         for entry in router.entries.values():
             for model in (*entry.versions.values(), *entry.booting):
-                for instance in model.pool.all():
+                for instance in model.pool.processes():
                     stub = instance.stub
                     if stub and (instance.state is not State.READY or stub.session.open):
                         stub.expire(DeadlineExceeded, how)

@@ -36,6 +36,10 @@ class Scheduler(ABC):
     def has_sequences(self) -> bool:
         return False
 
+    def shortage(self) -> int:
+        """How many more instances the requests that wait now could keep busy."""
+        return 0
+
 
 class InstanceScheduler(Scheduler):
     """A scheduler that hands batches to instances. It holds the requests that wait for them."""

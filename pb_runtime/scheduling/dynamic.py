@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from time import monotonic_ns
 
 from pb_runtime.errors import InferenceError, restate
@@ -51,6 +52,11 @@ class DynamicBatcher(InstanceScheduler):
         request.move_to(QUEUED, self)
         if instance is not None:
             self.dispatch()
+        elif self._pool.on_waiting is not None:
+            self._pool.on_waiting()
+
+    def shortage(self) -> int:
+        return 0 if self._pool.freest() else math.ceil(len(self._queue.places) / self._rule.most)
 
     def dispatch(self) -> None:
         while self._queue.places and (instance := self._pool.freest()) is not None:

@@ -1,20 +1,25 @@
 """A model's instances, whichever scheduler gives them work.
 
-    add -> active -> drain -> draining -> remove
+    add -> active -> retire -> draining -> gone
 
 An active instance gets new work. A draining one keeps only what it has begun: its running
-batches, its open streams and its sequences.
+batches, its open streams and its sequences. A pool with no instance is *asleep*.
 """
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Protocol
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.host.instance import Instance, InstanceListener, State
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.request import Request
+
+FINALIZE_SECONDS = 30.0
 
 
 class PoolUser(InstanceListener, Protocol):
@@ -31,6 +36,12 @@ class PoolUser(InstanceListener, Protocol):
 class InstancePool:
     def __init__(self, reactor: Reactor) -> None:
         self.active: list[Instance] = []
+        self.templates: list[Instance] = []
+        self.least = self.most = 0  # active instances
+        # Where the pool may grow, a scheduler calls this when a request finds no instance free.
+        self.on_waiting: Callable[[], None] | None = None
+        self.wakes = self.evictions = 0
+        self._past_restarts = 0  # of the instances that have gone
         self._draining: list[Instance] = []
         self._reactor = reactor
         self._user: PoolUser | None = None
@@ -38,6 +49,22 @@ class InstancePool:
     def all(self) -> list[Instance]:
         """Every instance that may have a stub."""
         return [*self.active, *self._draining]
+
+    def processes(self) -> list[Instance]:
+        """The templates too."""
+        return [*self.active, *self._draining, *self.templates]
+
+    def own_pids(self) -> list[int]:
+        """Without the host's, in which a stub may be a thread."""
+        return [e.stub.pid for e in self.processes() if e.stub and e.stub.pid != os.getpid()]
+
+    def restarts(self) -> int:
+        return self._past_restarts + sum(instance.restarts for instance in self.all())
+
+    def is_settled(self) -> bool:
+        """Whether every process that was told to go has gone."""
+        used = {instance.template for instance in self.active}
+        return not self._draining and used.issuperset(self.templates)
 
     def attach(self, user: PoolUser) -> None:
         """Hand the instances to a new scheduler."""
@@ -50,17 +77,28 @@ class InstancePool:
         self.active.append(instance)
         self._introduce(instance)
 
-    def drain(self, instance: Instance, on_drained: Callable[[], object]) -> None:
-        """Give it no new work, and call `on_drained` once it has none left."""
+    def discard(self, instance: Instance) -> None:
+        """It has been stopped before there was a scheduler."""
+        self.active.remove(instance)
+
+    def retire(self, instance: Instance, on_gone: Callable[[], object]) -> None:
+        """Give it no new work, and stop it once it has none left."""
+
+        def stop() -> None:
+            deadline = time.monotonic() + FINALIZE_SECONDS
+            self._reactor.offload(partial(instance.stop, deadline), remove)
+
+        def remove(outcome: object) -> None:
+            self._draining.remove(instance)
+            self._past_restarts += instance.restarts
+            if self._user is not None:
+                self._user.instance_removed(instance)
+            on_gone()
+
         self.active.remove(instance)
         self._draining.append(instance)
-        self._reactor.conditions.when(lambda: not self.is_busy(instance), on_drained)
-
-    def remove(self, instance: Instance) -> None:
-        """It has been drained and stopped."""
-        self._draining.remove(instance)
-        if self._user is not None:
-            self._user.instance_removed(instance)
+        self._reactor.conditions.when(lambda: not self.is_busy(instance), stop)
+        self._reactor.defer(self._reactor.conditions.review)
 
     def is_busy(self, instance: Instance) -> bool:
         return instance.has_work() or (self._user is not None and self._user.needs(instance))
@@ -73,25 +111,29 @@ class InstancePool:
         return best
 
     def state(self) -> State:
-        """That of the best instance. An ensemble has none, and is READY."""
-        states = {instance.state for instance in self.all()} or {State.READY}
+        """That of the best instance. A pool that sleeps or wakes is READY, as an ensemble is."""
+        if not self.active or any(e.is_waking and e.state is State.STARTING for e in self.active):
+            return State.READY
+        states = {instance.state for instance in self.all()}
         return next(state for state in (State.READY, *State) if state in states)
 
     def outage(self) -> InferenceError | None:
         """Why no instance can be expected soon, if that is so."""
-        if any(instance.state is not State.FAILED for instance in self.active):
+        if not self.active or any(each.state is not State.FAILED for each in self.active):
             return None
         instance = self.active[0]
         assert instance.error is not None
         return InferenceError(
-            f"model '{instance.model_name}' is not ready: it cannot restart, and will keep"
-            f" trying. {instance.error.message}",
+            f"model '{instance.model_name}' is not ready: it cannot {instance.boot_verb}, and"
+            f" will keep trying. {instance.error.message}",
             Code.UNAVAILABLE,
             traceback=instance.error.traceback,
         )
 
     def obstacles(self) -> list[Collection[Request]]:
         """The ways in which some instance can become free."""
+        if len(self.active) < self.most and all(e.state is State.READY for e in self.active):
+            return [()]  # it will grow
         return [way for instance in self.active for way in instance.obstacles()]
 
     def _introduce(self, instance: Instance) -> None:

@@ -11,6 +11,7 @@ and each reschedule is its next step.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Collection
 from functools import partial
@@ -28,7 +29,7 @@ from pb_runtime.scheduling.ordering import Ordering
 from pb_runtime.scheduling.pool import InstancePool
 from pb_runtime.scheduling.queue import queue_full
 from pb_runtime.scheduling.sequence_inputs import Controls, StateKeeper, States
-from pb_runtime.scheduling.slots import Sequence, Slots
+from pb_runtime.scheduling.slots import Sequence, Slots, slot_count
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
 
 _REMEMBERED_ENDINGS = 4096
@@ -85,6 +86,8 @@ class SequenceBatcher(InstanceScheduler):
             request.keeper = StateKeeper(self._states, sequence, self._copies)
         self._advance(sequence)
         self.dispatch()
+        if self._pool.on_waiting is not None and request.state is QUEUED:
+            self._pool.on_waiting()
         if request.timeout and sequence in self._backlog:
             time_out = partial(self._time_out, sequence, request.timeout)
             sequence.backlog_timers.append(self._timers.call_later(request.timeout / 1e6, time_out))
@@ -101,6 +104,13 @@ class SequenceBatcher(InstanceScheduler):
 
     def has_sequences(self) -> bool:
         return bool(self._by_id)
+
+    def shortage(self) -> int:
+        """A sequence never moves, so a new instance helps only those that have yet to start."""
+        if self._backlog:
+            return math.ceil(len(self._backlog) / slot_count(self._config))
+        active = self._pool.active
+        return int(bool(active) and all(self._slots[i].ready and not i.free for i in active))
 
     def instance_added(self, instance: Instance) -> None:
         self._slots[instance] = Slots(instance, self._config)

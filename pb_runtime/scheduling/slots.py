@@ -34,6 +34,12 @@ class Sequence:
             self.backlog_timers.pop().cancel()
 
 
+def slot_count(config: Config) -> int:
+    """Of each instance."""
+    candidates = config["sequence_batching"].get("oldest", {}).get("max_candidate_sequences")
+    return int(candidates or max(config["max_batch_size"], 1))
+
+
 class Slots:
     """A sequence keeps its slot, and so its instance, from its start to its end."""
 
@@ -43,14 +49,13 @@ class Slots:
         self.seated: dict[int, Sequence] = {}
         self.ready: set[Sequence] = set()  # with a request waiting and none running
         self.is_direct = "oldest" not in settings
-        self._count = max(config["max_batch_size"], 1)
+        self._count = slot_count(config)
         self._vacated: list[int] = []
         if self.is_direct:
             direct = settings.get("direct", {})
             self._delay_ns: int = direct.get("max_queue_delay_microseconds", 0) * 1000
             self._enough: float = direct.get("minimum_slot_utilization", 0) * self._count
         else:
-            self._count = settings["oldest"]["max_candidate_sequences"] or self._count
             self._rule = BatchRule(config["max_batch_size"], settings["oldest"])
 
     def has_room(self) -> bool:

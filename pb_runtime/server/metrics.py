@@ -35,6 +35,8 @@ _COUNTS: tuple[_Column, ...] = (
         "Restarts of the model's processes",
         lambda m: m.restarts,
     ),
+    ("pb_model_wakes", "Times that a request has woken the model", lambda m: m.wakes),
+    ("pb_model_evictions", "Times that it has given way for --memory-limit", lambda m: m.evictions),
 )
 _LATENCIES: tuple[_Column, ...] = (
     (
@@ -55,11 +57,18 @@ _LATENCIES: tuple[_Column, ...] = (
     ),
     ("nv_inference_compute_output_duration_us", "Always 0: outputs go by handle", lambda m: 0),
 )
-_PENDING: _Column = (
-    "nv_inference_pending_request_count",
-    "Requests that wait for an instance",
-    lambda m: m.waiting,
+_GAUGES: tuple[_Column, ...] = (
+    (
+        "nv_inference_pending_request_count",
+        "Requests that wait for an instance",
+        lambda m: m.waiting,
+    ),
+    ("pb_model_instances", "Instances that are ready; 0 while it sleeps", lambda m: m.instances),
 )
+_MEMORY = {
+    "limit": "The --memory-limit of the models' processes",
+    "used": "Their proportional memory, at the latest weighing",
+}
 _ARENA = {
     "limit": "The most shared memory that the arena may use",
     "used": "Shared memory that holds tensors and messages",
@@ -86,12 +95,10 @@ class Exporter:
         models = admin.served(self._core)
         groups = [models[at : at + MANY] for at in range(0, len(models) or 1, MANY)]
         ours = [_per_model(column, "counter", some) for column in self._counters for some in groups]
-        ours += [_per_model(_PENDING, "gauge", some) for some in groups]
+        ours += [_per_model(column, "gauge", some) for column in _GAUGES for some in groups]
         ours += map(_failures, groups)
-        for key, value in engine.arena.usage().items():
-            if key in _ARENA:
-                ours.append(family := Metric(f"pb_arena_{key}_bytes", _ARENA[key], "gauge"))
-                family.add_sample(family.name, {}, value)
+        ours += _sizes("arena", _ARENA, engine.arena.usage())
+        ours += _sizes("memory", _MEMORY, engine.memory())
         text = "Log records that were dropped, because the log could not keep up"
         ours.append(family := Metric("pb_log_records_dropped", text, "counter"))
         family.add_sample(family.name, {}, dropped_records())
@@ -116,6 +123,14 @@ def _per_model(column: _Column, kind: str, models: list[VersionSnapshot]) -> Met
     for model in models:
         family.add_sample(name, _labels(model), read(model))
     return family
+
+
+def _sizes(of: str, descriptions: dict[str, str], sizes: dict[str, int]) -> Iterator[Metric]:
+    for key, value in sizes.items():
+        if key in descriptions:
+            family = Metric(f"pb_{of}_{key}_bytes", descriptions[key], "gauge")
+            family.add_sample(family.name, {}, value)
+            yield family
 
 
 def _failures(models: list[VersionSnapshot]) -> Metric:

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import struct
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 # Begins the line of a stub's last words in which it says why it has ended itself.
 REASON = "Reason: "

@@ -26,6 +26,13 @@ def arm_lifeline(fd: int) -> None:
         os._exit(1)
 
 
+def attach(lifeline: int, last_words: int) -> None:
+    """Die with the host, and leave it a stack at a crash or when it asks for one."""
+    arm_lifeline(lifeline)
+    faulthandler.enable(last_words)
+    faulthandler.register(signal.SIGRTMAX - 2, last_words, chain=True)  # the host's time limits
+
+
 def fill_standard_descriptors() -> None:
     """A host may have closed them. A segment must not take their place, and be printed into."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -42,13 +49,11 @@ def refuse_breakpoint(*arguments: object, **keywords: object) -> None:
 
 def main() -> None:
     wire_version, *fds = map(int, sys.argv[1:])
-    doorbell, fork_socket, lifeline, last_words, sources = fds
-    arm_lifeline(lifeline)
+    _, _, lifeline, last_words, _ = fds
+    attach(lifeline, last_words)
     fill_standard_descriptors()
     for fd in fds:
         os.set_inheritable(fd, False)
-    faulthandler.enable(last_words)
-    faulthandler.register(signal.SIGRTMAX - 2, last_words, chain=True)  # the host's time limits
     os.register_at_fork(after_in_child=faulthandler.disable)  # a child's crash is not the stub's
     sys.argv = [""]
     here = os.path.dirname(os.path.realpath(__file__))
@@ -62,21 +67,26 @@ def main() -> None:
         if sys.version_info < (3, 10):  # noqa: UP036 (this may be any environment's Python)
             raise ImportError(f"it is Python {sys.version.split()[0]}, and 3.10 is the oldest")
         __import__("pb_bootstrap").find_our_packages()
-        from pb_stub import last_words as fatal_errors
-        from pb_stub import worker
+        from pb_runtime.wire.structs import WIRE_VERSION
+        from pb_stub import life, thread_pools, worker
     except ImportError as error:
         os.write(last_words, f"{sys.executable} cannot run a model: {error}".encode())
         os._exit(1)
-    if wire_version != worker.WIRE_VERSION:
+    if wire_version != WIRE_VERSION:
         os.write(last_words, b"pb-runtime was upgraded under a running host; restart the host")
         os._exit(1)
     if "PB_STUB_AUDIT" in os.environ:
         from pb_stub import audit
 
         audit.install()
-    fatal_errors.write_to(last_words)
-    os.register_at_fork(after_in_child=lambda: fatal_errors.write_to(2))
-    worker.run(doorbell, fork_socket, sources)
+    descriptors = life.Descriptors(*fds)
+    is_template = bool(os.environ.pop("PB_STUB_TEMPLATE", ""))
+    thread_pools.install(is_template)
+    if is_template:
+        from pb_stub.template import make_template
+
+        life.serve_and_exit(lambda: make_template(descriptors, attach))
+    life.serve_and_exit(lambda: life.make_worker(worker.Worker, descriptors))
 
 
 if __name__ == "__main__":

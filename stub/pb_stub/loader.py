@@ -22,7 +22,7 @@ from pb_runtime.errors import Code, InferenceError
 from pb_stub.sources import SourceFinder, Sources, compile_source, is_on_disk
 
 PACKAGE = "pb_model"
-_FOR_WORKERS = "PB_STUB_MODEL"
+_FOR_WORKERS, _SOURCES = "PB_STUB_MODEL", "PB_STUB_SOURCES"
 _HERE = os.path.dirname(os.path.realpath(__file__))
 
 
@@ -68,16 +68,21 @@ class Alias:
 def load_model(sources: Sources, sources_fd: int, program: Program) -> Any:
     installed = [_HERE, *(entry for entry in sys.path if entry not in program.import_path)]
     sys.path += [folder for folder in dict.fromkeys(program.import_path) if folder not in sys.path]
-    sources_path = f"/proc/{os.getpid()}/fd/{sources_fd}"
-    os.environ[_FOR_WORKERS] = json.dumps([asdict(program), installed, sources_path])
+    os.environ[_FOR_WORKERS] = json.dumps([asdict(program), installed])
+    point_workers_at(sources_fd)
     _Importer(program, installed, sources).install()
     return hooks_of(importlib.import_module(f"{PACKAGE}.{program.stem}"), program.file)
 
 
+def point_workers_at(sources_fd: int) -> None:
+    """Have the processes that the model starts read its sources through this one."""
+    os.environ[_SOURCES] = f"/proc/{os.getpid()}/fd/{sources_fd}"
+
+
 def prepare_worker() -> None:
     """In a process that the model has started: make its modules importable, as in the stub."""
-    program, installed, sources_path = json.loads(os.environ[_FOR_WORKERS])
-    _Importer(Program(**program), installed, Sources(sources_path)).install()
+    program, installed = json.loads(os.environ[_FOR_WORKERS])
+    _Importer(Program(**program), installed, Sources(os.environ[_SOURCES])).install()
 
 
 def hooks_of(module: ModuleType, file: str) -> Any:

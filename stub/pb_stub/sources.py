@@ -41,8 +41,9 @@ class Sources:
     def close(self) -> None:
         self._file.close()
 
-    def begin_boot(self, entry: str) -> None:
-        self._boot, self._entry = (time.time(), math.inf), entry
+    def begin_boot(self, entry: str = "") -> None:
+        """A fork keeps the entry file of its template."""
+        self._boot, self._entry = (time.time(), math.inf), entry or self._entry
 
     def end_boot(self) -> None:
         self._boot = (self._boot[0], time.time())

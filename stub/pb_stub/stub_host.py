@@ -70,6 +70,12 @@ class StubHost(Host):
             self._connection[0].disown()
         self._connection, self._connecting, self.loop_thread = None, threading.Lock(), 0
 
+    def move_to(self, link: Link, fork_socket: socket.socket) -> None:
+        """In a template's fork, which is a stub of its own. What the model has made still works."""
+        if self._fork_socket is not None:
+            self._fork_socket.close()
+        self._connection, self._fork_socket = (link, OpenCalls(link)), fork_socket
+
     def _parent(self) -> OpenRequest | None:
         execution = current_execution.get() or self.only_execution
         open_requests = execution.open_requests if execution else []

@@ -1,6 +1,6 @@
 """A stub's main thread: it runs the host's calls and batches, in the order they came.
 
-    load -> [auto_complete] -> initialize -> execute ... -> finalize
+    load -> [auto_complete] -> initialize -> [after_fork] -> execute ... -> finalize
 
 The hooks all run on this thread. An async execute() runs on this thread's event
 loop, which stands still only while another hook runs.
@@ -8,37 +8,30 @@ loop, which stands still only while another hook runs.
 
 from __future__ import annotations
 
-import atexit
 import gc
 import inspect
 import json
-import os
-import socket
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.wire import doorbell
-from pb_runtime.wire.structs import WIRE_VERSION
-from pb_stub import failures, last_words
+from pb_stub import failures
 from pb_stub.execution import Execution
 from pb_stub.link import JOBS, Link
-from pb_stub.loader import Program, load_model
+from pb_stub.loader import Program
 from pb_stub.open_request import InstanceState
 from pb_stub.sources import Sources
 from pb_stub.stub_host import StubHost, current_execution
-from triton_python_backend_utils import ModelConfig, _host
+from triton_python_backend_utils import ModelConfig
 
 if TYPE_CHECKING:
     import asyncio
-
-__all__ = ["WIRE_VERSION", "Worker", "exit_code", "run"]
 
 _HOOKS = ("auto_complete_config", "is_ready", "sequence_expired")
 _LONGEST_COLLECTION_GAP = 32  # idle seconds
@@ -190,9 +183,14 @@ class Worker:
         if self._loop is None or self._loop.is_closed():
             import asyncio
 
-            self._loop = asyncio.new_event_loop()
+            self._loop = self._new_event_loop()
             asyncio.set_event_loop(self._loop)
         return self._loop
+
+    def _new_event_loop(self) -> asyncio.AbstractEventLoop:
+        import asyncio
+
+        return asyncio.new_event_loop()
 
     def _find_dropped_senders(self) -> None:
         """A sender caught in a reference cycle is found only by a collection."""
@@ -236,6 +234,12 @@ class Worker:
         return str(completed)
 
     def _on_initialize(self, args: dict[str, str]) -> None:
+        self._start_with("initialize", args)
+
+    def _on_after_fork(self, args: dict[str, str]) -> None:
+        self._start_with("after_fork", args)
+
+    def _start_with(self, hook: str, args: dict[str, str]) -> None:
         self._instance.name = args["model_instance_name"]
         sequences = json.loads(args["model_config"]).get("sequence_batching", {})
         self._instance.may_reschedule = sequences.get("iterative_sequence", False)
@@ -245,8 +249,11 @@ class Worker:
             self._event_loop()  # so that initialize() finds the loop that execute() will run on
         if inspect.isclass(self._model):
             self._model = self._model()
-        self._hook("initialize", args)
+        self._hook(hook, args)
         self._sources.end_boot()
+        self._begin_serving(is_async)
+
+    def _begin_serving(self, is_async: bool) -> None:
         self._instance.pacing.start(self._jobs if is_async else ())
         if is_async:
             self._is_async, self._host.loop_thread = True, threading.get_ident()
@@ -275,22 +282,3 @@ def exit_code(exit: SystemExit) -> int:
     if isinstance(exit.code, str):
         print(exit.code, file=sys.stderr)
     return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
-
-
-def run(doorbell_fd: int, fork_socket_fd: int, sources_fd: int) -> NoReturn:
-    """Be the stub. It leaves by `os._exit`, so that a model's threads cannot hold it up."""
-    code = 0
-    try:
-        link = Link(socket.socket(fileno=doorbell_fd), lambda: os._exit(1))
-        host = StubHost(link, socket.socket(fileno=fork_socket_fd))
-        _host.install(host)
-        os.register_at_fork(after_in_child=host.after_fork)
-        sources = Sources(sources_fd)
-        Worker(link, host, sources, partial(load_model, sources, sources_fd)).serve()
-        atexit._run_exitfuncs()
-    except SystemExit as exit:
-        code = exit_code(exit)
-    except BaseException as error:
-        last_words.exit_after(error)
-    finally:
-        os._exit(code)

@@ -12,7 +12,7 @@ from typing import Any
 
 # Each is a flag of tritonserver that takes a value, and whose loss costs no security.
 IGNORED = (
-    *("model-load-thread-count", "model-load-retry-count", "model-namespacing"),
+    *("model-load-retry-count", "model-namespacing"),
     *("enable-peer-access", "strict-model-config", "http-thread-count", "grpc-infer-thread-count"),
     *("grpc-infer-allocation-pool-size", "grpc-max-response-pool-size"),
     *("allow-sagemaker", "sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"),
@@ -114,6 +114,12 @@ def _add_models(add: Any) -> None:
     add(
         "--cpu-fallback", **_switch(False), help="run KIND_GPU models on the CPU if there is no GPU"
     )
+    add(
+        "--model-option",
+        **_repeated("KEY=VALUE"),
+        help="a PB_* parameter, for each model whose config does not set it",
+    )
+    add("--model-load-thread-count", **_number(1), help="models that load at once (default: all)")
     add("--strict", **_switch(False), help="fail outputs that contradict the model's config")
 
 
@@ -172,6 +178,7 @@ def _add_security(add: Any) -> None:
 
 def _add_limits(add: Any) -> None:
     add("--arena-limit", **_number(1 << 20), help="bytes of shared memory (default: half of RAM)")
+    add("--memory-limit", **_number(1 << 20), help="bytes of memory for the models' processes")
     add(
         "--http-max-input-size",
         **_number(1),

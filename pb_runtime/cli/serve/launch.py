@@ -17,7 +17,7 @@ from pb_runtime.cli.serve import tls
 from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, IGNORED, KEEPALIVE_TIMES, boolean
 from pb_runtime.cli.serve.patterns import header_pattern
 from pb_runtime.cli.usage import UsageError
-from pb_runtime.options import Options
+from pb_runtime.options import Options, check_model_options
 from pb_runtime.repository.discovery import absolute
 from pb_runtime.server.logs import Logs
 from pb_runtime.server.ports import Address
@@ -101,10 +101,22 @@ def _options(flags: Namespace) -> Options:
     return Options(
         cpu_fallback=flags.cpu_fallback,
         strict=flags.strict,
+        memory_limit=flags.memory_limit,
+        loads_at_once=flags.model_load_thread_count,
+        model_options=_model_options(flags.model_option),
         queue_limit=flags.max_queue_size or Options.queue_limit,
         backend_directory=Path(os.path.abspath(backends)) if backends else None,
         backend_parameters={"onnxruntime": _onnx_parameters(flags.backend_config)},
     )
+
+
+def _model_options(settings: list[str]) -> dict[str, str]:
+    if any("=" not in setting for setting in settings):
+        raise UsageError("--model-option takes KEY=VALUE")
+    try:
+        return check_model_options(dict(setting.split("=", 1) for setting in settings))
+    except ValueError as error:
+        raise UsageError(f"--model-option: {error}") from None
 
 
 def _onnx_parameters(settings: list[str]) -> dict[str, str]:

@@ -60,7 +60,7 @@ def session_options(config: Config) -> Any:
     options.graph_optimization_level = getattr(
         ort.GraphOptimizationLevel, _LEVELS.get(level, "ORT_ENABLE_ALL")
     )
-    options.intra_op_num_threads = _number(config, "intra_op_thread_count") or _threads()
+    options.intra_op_num_threads = _number(config, "intra_op_thread_count") or _threads(config)
     options.inter_op_num_threads = _number(config, "inter_op_thread_count") or 0
     if _choice(config, "execution_mode", (False, True)):
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
@@ -73,10 +73,14 @@ def session_options(config: Config) -> Any:
     return options
 
 
-def _threads() -> int:
-    """0 lets onnxruntime pin a thread to each core of the machine, even those that are not ours."""
+def _threads(config: Config) -> int:
+    """0 lets onnxruntime pin a thread to each core of the machine, even those that are not ours.
+
+    With PB_THREADS or PB_PRELOAD, the stub gives the count to every session that leaves it at 0.
+    """
     allowed = len(os.sched_getaffinity(0))
-    return 0 if allowed == os.cpu_count() else allowed
+    is_given = "PB_THREADS" in os.environ or _text(config, "PB_PRELOAD") == "initialize"
+    return 0 if is_given or allowed == os.cpu_count() else allowed
 
 
 def run_options(config: Config) -> Any:
