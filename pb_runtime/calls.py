@@ -12,7 +12,7 @@ from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
 from pb_runtime.loop.reactor import Reactor, Waiter
 from pb_runtime.loop.timers import Timer
 from pb_runtime.request import Request
-from pb_runtime.window import Window
+from pb_runtime.window import Backlog, Window
 from pb_runtime.wire.codec import Response
 
 
@@ -34,6 +34,12 @@ class Call(Waiter):
 
     def limit(self, seconds: float) -> None:
         self._timer = self._reactor.timers.call_later(seconds, partial(self._expire, seconds))
+
+    def share_window(self, backlog: Backlog) -> None:
+        """Count its unread responses there too, until they are taken or it is closed."""
+        with self._reactor.lock:
+            if self.window is not None:
+                self.window.move_to(backlog)
 
     def deliver(self, response: Response) -> None:
         if self not in self._open:
@@ -77,6 +83,7 @@ class Call(Waiter):
         """Give up, if the call is still open. Takes the lock."""
         with self._reactor.lock:
             self._responses.clear()
+            self.share_window(Backlog())
             self.cancel("the request was cancelled")
 
     def close_soon(self) -> None:

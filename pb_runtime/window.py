@@ -6,8 +6,10 @@ A stream that passes that limit is cancelled, and no other is harmed.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.request import Request
@@ -36,6 +38,14 @@ def too_far_behind(model: str, limit: int) -> InferenceError:
     )
 
 
+@dataclass
+class Backlog:
+    """The unread bytes of several windows. Past `most`, each is paused until it is empty."""
+
+    most: float = math.inf
+    size: int = 0
+
+
 class Window:
     def __init__(self, request: Request, arena_limit: int) -> None:
         self._request = request
@@ -43,6 +53,12 @@ class Window:
         self._sizes: deque[int] = deque()
         self._bytes = 0
         self._may_pause = True
+        self._backlog = Backlog()
+
+    def move_to(self, backlog: Backlog) -> None:
+        self._backlog.size -= self._bytes
+        self._backlog = backlog
+        backlog.size += self._bytes
 
     def add(self, response: Response) -> None:
         if self._may_pause:
@@ -51,19 +67,24 @@ class Window:
             size = heap_bytes(response.outputs, response.parameters)
         self._sizes.append(size)
         self._bytes += size
+        self._backlog.size += size
         if not self._may_pause:
             if self._bytes > MOST_HELD_BYTES:
                 self._request.abort(too_far_behind(self._request.model_name, MOST_HELD_BYTES))
-        elif len(self._sizes) >= MOST_RESPONSES or self._bytes > self._most_bytes:
+        elif len(self._sizes) >= MOST_RESPONSES or self._bytes > self._room():
             self._request.pause(True)
 
     def take(self, count: int = 1) -> None:
         for _ in range(min(count, len(self._sizes))):
-            self._bytes -= self._sizes.popleft()
-        if 2 * len(self._sizes) <= MOST_RESPONSES and 2 * self._bytes <= self._most_bytes:
+            self._bytes -= (size := self._sizes.popleft())
+            self._backlog.size -= size
+        if 2 * len(self._sizes) <= MOST_RESPONSES and 2 * self._bytes <= self._room():
             self._request.pause(False)
         else:
             self._request.note_read()
+
+    def _room(self) -> int:
+        return 0 if self._backlog.size > self._backlog.most else self._most_bytes
 
     def lift(self) -> None:
         """Pause it no more."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from weakref import WeakSet
 
 from pb_runtime.server.core import in_thread
 from pb_runtime.server.refusals import TooLarge, invalid
@@ -25,12 +26,17 @@ class Expander:
         self._may_have_more = False
         self._most = self._left = most
         self._too_large = too_large
+        _unfinished.add(self)
+
+    @property
+    def size(self) -> int:
+        return self._most - self._left
 
     def feed(self, data: bytes) -> None:
         self._input = memoryview(data)
 
     async def expand(self) -> bytes:
-        if self._most - self._left > SMALL:
+        if self.size > SMALL:
             await pause()
         expanded = b""
         while not expanded and (self._input or self._may_have_more):
@@ -55,6 +61,15 @@ class Expander:
     def require_end(self) -> None:
         if not self._stream.eof:
             raise invalid(f"the request's '{self._name}' data is cut short")
+        _unfinished.discard(self)
+
+
+_unfinished: WeakSet[Expander] = WeakSet()
+
+
+def expanded_bytes() -> int:
+    """What the compressed requests that are still coming have expanded to so far."""
+    return sum(expander.size for expander in _unfinished)
 
 
 async def compress(encoding: bytes, parts: Sequence[bytes | memoryview], level: int) -> list[bytes]:

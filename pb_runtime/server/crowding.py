@@ -16,6 +16,7 @@ from itertools import islice
 from typing import NamedTuple, Protocol
 
 from pb_runtime.arena.arena import Arena
+from pb_runtime.server.compression import expanded_bytes
 from pb_runtime.server.refusals import log
 
 STALL_SECONDS = 30.0
@@ -36,6 +37,9 @@ class Client(Protocol):
     def is_idle(self) -> bool: ...
 
     def awaits_body(self) -> bool: ...
+
+    def has_only_waited(self, seconds: float) -> bool:
+        """Whether its open calls have had no work for that long, and wait for their client."""
 
     def held_bytes(self) -> int:
         """Of requests that are not complete, and of replies that the transport has not got."""
@@ -88,6 +92,7 @@ class Crowd:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             held = sum(c.transport.get_write_buffer_size() + c.held_bytes() for c in self.clients)
+            held += expanded_bytes()
             if 2 * max(self._arena.usage()["used"], held) <= self._arena.limit:
                 continue
             why = f"made no progress for {STALL_SECONDS:g} s, and hold memory that is short"
@@ -109,6 +114,7 @@ class Crowd:
         quiet = {}
         for client in self.clients:
             seconds, is_stalled, has_unsent = traffic_of(client)
+            is_stalled = is_stalled or (not has_unsent and client.has_only_waited(STALL_SECONDS))
             if is_stalled or (client.is_idle and not has_unsent and seconds >= _IDLE_SECONDS):
                 quiet[client] = seconds
         idlest = sorted(quiet, key=quiet.__getitem__, reverse=True)
@@ -136,7 +142,7 @@ def traffic_of(client: Client) -> Traffic:
     try:
         connection = client.transport.get_extra_info("socket")
         info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    except (OSError, AttributeError):  # it has closed in this turn of the loop
+    except (OSError, ValueError, AttributeError):  # it has closed in this turn of the loop
         return Traffic(0, False, True)
     sent_ms, received_ms, unsent = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
     waited_ms = sent_ms if unsent else received_ms if client.awaits_body() else 0

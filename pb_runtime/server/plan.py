@@ -57,6 +57,7 @@ class Output(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class RequestPlan:
     inputs: tuple[Input, ...]
+    input_bytes: int
     outputs: dict[str, Output]  # empty for all of them
     output_names: tuple[str, ...]
     reworked: tuple[Output, ...]  # those that are classified, or go to a region
@@ -82,6 +83,7 @@ def make_plan(
     sequence = parameters.get("sequence_id")
     return RequestPlan(
         tuple(inputs),
+        sum(each.nbytes for each in inputs),
         {output.name: output for output in outputs},
         tuple(output.name for output in outputs),
         tuple(output for output in outputs if output.classes or output.place),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import logging
 import socket
 import ssl
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any, Protocol
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.crowding import Client, Crowd
+from pb_runtime.server.refusals import log
 
 _BACKLOG = 2048
 _ACCEPTED_IN_A_TURN = 32
@@ -130,7 +132,9 @@ class Port:
             connection.turn_away(refusal)
         try:
             await self._loop.connect_accepted_socket(lambda: connection, accepted, **self._tls)
-        except OSError:  # the client has gone, or its handshake has failed
+        except OSError as error:  # the client has gone, or its handshake has failed
+            if isinstance(error, ssl.SSLError):
+                log.add(logging.INFO, "a TLS handshake at %s has failed: %s", self.where, error)
             return accepted.close()
         finally:
             self._handshakes.discard(accepted)

@@ -5,12 +5,14 @@ import json
 import resource
 import socket
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPResponse
 
+import ngh2
 import numpy as np
 import pytest
 
+from grpc_clients import INFER, Bare
 from server import models
 from serving import PATIENCE, Server, make_certificate, serve_after, tensors
 from support import wait_until
@@ -164,6 +166,7 @@ def test_busy_connections_leave_descriptors_for_the_server(root):
             if not (answer := wire.recv(4096)).startswith(b"HTTP/1.1 100"):
                 break
         assert answer.startswith(b"HTTP/1.1 503") and b"ulimit -n" in answer
+        assert server.request("GET", "/v2/health/live").status == 200
         array = np.ones(4 * MIB, np.float32)
         assert client.infer("echo", tensors("grpc", {"IN": array})).as_numpy("OUT").all()
 
@@ -179,3 +182,38 @@ def test_silent_grpc_connections_give_way_too(root, tmp_path, is_encrypted):
         wait_until(lambda: (dropped(server, "descriptors") or 0) > 400 - 256)
         wait_until(lambda: server.request("GET", "/v2/health/live").status == 200)
         assert server.descriptors() < 256 - 16
+
+
+def test_clients_that_come_and_go_while_memory_is_short_do_not_end_the_server(server):
+    deadline = time.monotonic() + 4
+    with upload(server, 40 * MIB, 20 * MIB) as slow:
+        while time.monotonic() < deadline:
+            with ExitStack() as opened:
+                for _ in range(100):
+                    slow.send(b"\0")
+                    wire = opened.enter_context(connect(server))
+                    wire.sendall(b"GET /v2/health/live HTTP/1.1\r\n\r\n")
+                    assert reply(wire)[0] == 200
+
+
+def test_a_pipelined_request_waits_until_the_reply_before_it_is_read(server):
+    def answered():
+        return server.metric('nv_inference_count{model="large",version="1"}')
+
+    before = answered()
+    head = b"POST /v2/models/large/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n"
+    with connect(server) as wire:
+        wire.sendall((head % len(ASKS_FOR_BINARY) + ASKS_FOR_BINARY) * 2)
+        wait_until(lambda: answered() > before)
+        assert echoes(server, 16 * MIB) and answered() == before + 1
+        wait_until(lambda: wire.recv(MIB) and answered() == before + 2)
+
+
+def test_silent_grpc_calls_give_way_when_descriptors_are_short(root):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
+    setup = f"{limit}; from pb_runtime.server import crowding; crowding.STALL_SECONDS = 1"
+    with Server(root, command=serve_after(setup)) as server, ExitStack() as opened:
+        for _ in range(230):
+            with suppress(OSError, ngh2.NGH2Error):  # the last ones are turned away
+                opened.enter_context(Bare(server.grpc)).start(INFER, end=False)
+        wait_until(lambda: server.request("GET", "/v2").status == 200)

@@ -4,6 +4,7 @@ The collector is off in these servers, so a reference cycle that pins a block fa
 """
 
 import gzip
+import time
 
 import grpc
 import ngh2
@@ -12,12 +13,22 @@ import pytest
 from grpc_clients import INFER, LIVE, STREAM, Bare, call, connect, framed, request
 from server import models
 from serving import Server, serve_after
-from support import wait_until
+from support import wait_until, write_model
 
 Status = grpc.StatusCode
 MIB = 1 << 20
 ARENA = 256 * MIB
 USED = "pb_arena_used_bytes"
+FOUNTAIN = """
+    class TritonPythonModel:
+        async def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            for _ in range(20):
+                tensor = pb_utils.Tensor("Y", np.ones(1 << 20, np.uint8))
+                sender.send(pb_utils.InferenceResponse([tensor]))
+                await __import__("asyncio").sleep(0)
+            sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +36,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("crowded")
     models.write_echo(root)
     models.write_large(root)
+    models.write_held(root)
+    write_model(root, "fountain", FOUNTAIN, "model_transaction_policy { decoupled: true }")
     return root
 
 
@@ -86,6 +99,69 @@ def test_a_stream_that_is_not_read_stops_being_served_and_resumes(server):
         bare.h2.update_settings({ngh2.Setting.INITIAL_WINDOW_SIZE: 1 << 30})
         answer = bare.answer(stream)
     assert answer.status == Status.OK and len(answer.data) > 160 * MIB
+
+
+def settled(server):
+    """The arena's use, once it has stopped changing."""
+    readings = []
+    wait_until(lambda: time.sleep(0.1) or readings.append(server.metric(USED)) or steady(readings))
+    return readings[-1]
+
+
+def steady(readings):
+    return len(readings) > 5 and len(set(readings[-5:])) == 1
+
+
+def test_a_stream_that_outruns_its_model_is_paused_and_loses_nothing(server, tmp_path):
+    with Bare(server.grpc) as bare:
+        stream = bare.start(STREAM, framed(request("held", 2 * MIB, tmp_path)) * 150)
+        bare.socket.settimeout(1)
+        with pytest.raises(TimeoutError):
+            bare.read_until(lambda: not bare.h2.queued_body_size())
+        assert settled(server) < ARENA / 4 + 8 * MIB
+        bare.socket.settimeout(60)
+        (tmp_path / "open").touch()
+        assert len(bare.answer(stream).data) > 300 * MIB
+
+
+def test_the_unread_streams_of_a_connection_share_one_window(server):
+    with Bare(server.grpc, window=1000) as bare:
+        stream = bare.start(STREAM, framed(request("fountain")) * 16)
+        bare.settle()
+        assert settled(server) < ARENA / 2
+        bare.h2.update_settings({ngh2.Setting.INITIAL_WINDOW_SIZE: 1 << 30})
+        assert len(bare.answer(stream).data) > 16 * 20 * MIB
+
+
+def test_replies_that_wait_for_their_turn_pause_their_stream_alone(server, tmp_path):
+    with Bare(server.grpc) as bare:
+        stream = bare.start(STREAM, framed(request("held", folder=tmp_path)), end=False)
+        for _ in range(4):
+            bare.send(stream, framed(request("large")))
+            assert len(bare.answer(bare.start(INFER, framed(request("large")))).data) > 20 * MIB
+        (tmp_path / "open").touch()
+        bare.send(stream, b"", end=True)
+        assert len(bare.answer(stream).data) > 80 * MIB
+
+
+def test_a_steady_reader_keeps_the_calls_that_wait_for_the_server(impatient, tmp_path):
+    with connect(impatient.grpc) as channel, Bare(impatient.grpc) as bare:
+        filler = call(channel, INFER, [request("held", 130 * MIB, tmp_path)])
+        wait_until((tmp_path / "reached").exists)
+        streams = [bare.start(INFER, framed(request(size=MIB))) for _ in range(40)]
+        wait_until(lambda: bare.settle() or answered(impatient, "echo"))
+        slowly = time.monotonic() + 4
+        bare.read_until(lambda: time.sleep(0.25) or time.monotonic() > slowly)
+        assert {bare.answer(each).status for each in streams} == {Status.OK}
+        filler.cancel()
+
+
+def test_stalled_compressed_uploads_count_as_what_they_expand_to(impatient):
+    packed = gzip.compress(request(size=200 * MIB), 1)
+    start = framed(packed, 1)[: len(packed) // 5]
+    with Bare(impatient.grpc) as bare:
+        uploads = [bare.start(INFER, start, False, [("grpc-encoding", "gzip")]) for _ in range(4)]
+        assert "no progress" in bare.answer(uploads[0]).details
 
 
 def test_calls_that_wait_for_room_hold_a_bounded_part_of_their_requests(server):

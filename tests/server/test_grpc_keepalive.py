@@ -86,6 +86,13 @@ def test_an_old_connection_finishes_its_calls_and_no_call_fails(serve, tmp_path)
             assert len(list(call(channel, INFER, [request()]))) == 1
 
 
+def test_calls_that_are_on_their_way_when_a_connection_gets_old_are_served(serve):
+    server = serve("--grpc-max-connection-age=150")
+    with Bare(server.grpc) as bare:  # it reads nothing meanwhile, as if behind a slow link
+        streams = [time.sleep(0.1) or bare.start(INFER, framed(request())) for _ in range(20)]
+        assert {bare.answer(each).status for each in streams} == {OK}
+
+
 def test_the_grace_of_an_old_connection_ends(serve):
     server = serve("--grpc-max-connection-age=500", "--grpc-max-connection-age-grace=200")
     with Bare(server.grpc) as bare:

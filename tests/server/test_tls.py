@@ -1,5 +1,6 @@
 """HTTP and gRPC over TLS, with stock clients."""
 
+import json
 import ssl
 import subprocess
 from contextlib import closing
@@ -11,6 +12,7 @@ from tritonclient import grpc, http
 
 from server import models
 from serving import PATIENCE, SERVE, Server, make_certificate, refused, tensors
+from support import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +64,24 @@ def test_mutual_tls_admits_only_clients_with_a_certificate(tmp_path, pems):
         known = {"private_key": key, "certificate_chain": certificate}
         with grpc.InferenceServerClient(server.grpc, **trusting, **known) as client:
             assert client.is_server_live()
+        assert "PEER_DID_NOT_RETURN_A_CERTIFICATE" in server.log()
+
+
+def test_a_stopping_server_leaves_once_its_last_encrypted_reply_is_out(tmp_path, pems):
+    key, certificate = pems
+    models.write_held(tmp_path)
+    trusting = ssl.create_default_context(cafile=certificate)
+    flags = f"--http-server-key={key}", f"--http-server-cert={certificate}"
+    body = json.dumps({"IN": [1.0] * 500_000, "parameters": {"folder": str(tmp_path)}})
+    with (
+        Server(tmp_path, *flags, "--exit-timeout-secs=600") as server,
+        closing(HTTPSConnection(server.http, context=trusting, timeout=PATIENCE)) as client,
+    ):
+        client.request("POST", "/v2/models/held/generate", body)
+        wait_until((tmp_path / "reached").exists)
+        server.process.terminate()
+        wait_until(lambda: "stopping" in server.log())
+        (tmp_path / "open").touch()
+        with client.sock.makefile("rb") as kept_open:
+            assert len(json.load(client.getresponse())["OUT"]) == 500_000
+            assert server.process.wait(20) == 0 and not kept_open.closed

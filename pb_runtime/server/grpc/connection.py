@@ -32,6 +32,7 @@ _BYTES_IN_A_WRITE = 256 << 10  # so that the library's copies of them stay in th
 _WRITES_IN_A_TURN = 8
 # How long a client has to answer a goodbye, and then to hang up. An idle one may do neither.
 _GOODBYE_SECONDS = 1.0
+_GOODBYE_LOOKS = 20  # a busy one has that many times as long
 _GOODBYE = b"goodbye!"  # the ping that follows it
 
 _CONFIGURATION = ngh2.Configuration(
@@ -74,6 +75,12 @@ class GrpcConnection(asyncio.BufferedProtocol):
     def awaits_body(self) -> bool:
         return False  # each call keeps its own time
 
+    def has_only_waited(self, seconds: float) -> bool:
+        link, since = self._link, self._loop.time() - seconds
+        if link.inferences or link.sent_at > since:
+            return False
+        return all(call.inbox.has_waited_since(since) for call in self._calls.values())
+
     def held_bytes(self) -> int:
         gathered = sum(call.inbox.taken for call in self._calls.values() if call.inbox.is_awaited)
         return gathered + self._link.unread + self._link.unsent
@@ -97,7 +104,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
             with suppress(ngh2.NGH2Error):
                 self._h2.send_shutdown_notice()
                 self._h2.ping(_GOODBYE)
-            self._loop.call_later(_GOODBYE_SECONDS, self._name_last_call)
+            self._loop.call_later(_GOODBYE_SECONDS, self._await_goodbye, _GOODBYE_LOOKS)
             self._want_flush()
 
     def abort(self) -> None:
@@ -236,6 +243,14 @@ class GrpcConnection(asyncio.BufferedProtocol):
                 self._close()
 
     # The end.
+
+    def _await_goodbye(self, looks: int) -> None:
+        """A busy client's answer waits behind its requests, and so do the calls that it began."""
+        is_busy = self._calls or self._keepalive.heard_at > self._loop.time() - _GOODBYE_SECONDS
+        if is_busy and looks and not self._is_closing:
+            self._loop.call_later(_GOODBYE_SECONDS, self._await_goodbye, looks - 1)
+        else:
+            self._name_last_call()
 
     def _name_last_call(self) -> None:
         with suppress(ngh2.NGH2Error):

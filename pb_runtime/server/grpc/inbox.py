@@ -58,6 +58,9 @@ class CallInbox:
         if (arrival := self._arrival) is not None and not arrival.done():
             arrival.set_result(None)
 
+    def has_waited_since(self, moment: float) -> bool:
+        return self._arrival is not None and not self._arrival.done() and self.moved_at < moment
+
     def close(self) -> None:
         if self._unread:
             self._link.count_unread(-self._unread)

@@ -30,11 +30,14 @@ async def infer(core: Core, rpc: Rpc) -> None:
     if rpc.is_short_of_room():
         await rpc.wait_for_room()
     inference = _start(core, rpc, *await InferReader().read(core, await rpc.read_one()), False)
+    rpc.link.count_inference(1, inference.plan.input_bytes)
     try:
         await core.engine.wait_async(inference.call)
     except BaseException:
         inference.call.close()
         raise
+    finally:
+        rpc.link.count_inference(-1, inference.plan.input_bytes)
     response = await inference.take()
     if response.error is not None:
         raise restate(response.error)
@@ -111,6 +114,8 @@ class _CallStream:
         except Exception as error:
             refusal = restate(expected(error))
         if inference is not None:
+            self._rpc.link.count_inference(1, inference.plan.input_bytes)
+            inference.call.share_window(self._rpc.link.backlog)
             job = self._answer(inference, None if inference.request.is_decoupled else before)
         else:
             assert refusal is not None
@@ -123,8 +128,10 @@ class _CallStream:
         task.add_done_callback(self._forget)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
-        if (inference := self._open.pop(task)) is not None and not inference.call.request.done:
-            inference.call.close()
+        if (inference := self._open.pop(task)) is not None:
+            self._rpc.link.count_inference(-1, inference.plan.input_bytes)
+            if inference.call.ready or not inference.call.request.done:
+                inference.call.close()
         self._room.release()
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self._break(restate(expected(error)))

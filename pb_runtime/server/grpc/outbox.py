@@ -71,8 +71,9 @@ class CallOutbox:
             if change < 0 and self._sent is not None:
                 self._sent.set()
 
-    async def wait_until_below(self, size: int) -> None:
-        while self.unsent > size and self._parts:
+    async def wait_until_below(self, size: int, or_sent: bool = False) -> None:
+        """With `or_sent`, it is enough that all that is left waits for its turn."""
+        while self.unsent > size and (self._parts or not or_sent):
             self._sent = self._sent or asyncio.Event()
             self._sent.clear()
             await self._sent.wait()

@@ -36,8 +36,8 @@ class Rpc:
     """Whoever serves it must `finish` or `fail` it, unless that task is cancelled."""
 
     __slots__ = (
-        *("_encoding", "_fields", "_link", "_stream_id", "_timer"),
-        *("headers", "inbox", "outbox", "task"),
+        *("_encoding", "_fields", "_stream_id", "_timer"),
+        *("headers", "inbox", "link", "outbox", "task"),
     )
 
     task: asyncio.Task[None] | None
@@ -45,7 +45,7 @@ class Rpc:
     def __init__(self, link: GrpcLink, stream_id: int, fields: Headers) -> None:
         self.headers = dict(fields)
         self._fields = fields
-        self._link = link
+        self.link = link
         self._stream_id = stream_id
         self._timer: asyncio.TimerHandle | None = None
         self._encoding, headers = b"", _HEADERS  # of our messages
@@ -62,7 +62,7 @@ class Rpc:
             if not (found := _TIMEOUT(timeout)):
                 raise invalid(f"the grpc-timeout {shown(timeout)} is not a number and a unit")
             seconds = int(found[1]) * _UNIT_SECONDS[found[2]]
-            self._timer = self._link.loop.call_later(seconds, self.abort, DEADLINE_EXCEEDED)
+            self._timer = self.link.loop.call_later(seconds, self.abort, DEADLINE_EXCEEDED)
 
     def metadata(self) -> Iterator[tuple[str, bytes]]:
         """The headers that are the application's, and are text."""
@@ -82,22 +82,22 @@ class Rpc:
         return message
 
     def is_short_of_room(self) -> bool:
-        """Whether so much is unsent that no more inferences should start.
+        """Whether so much is open or unsent that no more inferences should start.
 
         One stream has a part of its connection's share, so that it holds up no other call.
         """
-        link = self._link
-        return link.unsent > link.share or self.outbox.unsent > link.share // 4
+        link = self.link
+        return link.is_short_of_room() or self.outbox.unsent > link.share // 4
 
     async def wait_for_room(self) -> None:
-        await self.outbox.wait_until_below(self._link.share // 4)
-        await self._link.wait_for_room()
+        await self.outbox.wait_until_below(self.link.share // 4)
+        await self.link.wait_for_room()
 
     # Writing.
 
     async def send(self, parts: Parts, after: Awaitable[object] | None = None) -> None:
         """Queue a message, once `after` is done. It counts as unsent from now."""
-        link, outbox = self._link, self.outbox
+        link, outbox = self.link, self.outbox
         size, is_compressed = sum(map(len, parts)), False
         if size > _LARGEST_MESSAGE:
             raise invalid(f"the reply has {size} bytes, which is more than gRPC can carry")
@@ -123,18 +123,18 @@ class Rpc:
         """As `send`, for a call that goes on. It returns once the client has nearly caught up."""
         await self.send(parts, after)
         del parts  # or a slow client would keep what it has read already
-        self._link.flush(True)
-        await self.outbox.wait_until_below(_UNSENT_BYTES_OF_A_STREAM)
+        self.link.flush(True)
+        await self.outbox.wait_until_below(_UNSENT_BYTES_OF_A_STREAM, or_sent=True)
 
     def finish(self, status: Headers = OK) -> None:
         """The status follows the messages that are queued."""
         self.task = None
         self.inbox.close()
         self.outbox.end(status)
-        self._link.flush(False)
+        self.link.flush(False)
 
     def fail(self, error: InferenceError) -> None:
-        self._link.core.count_refusal(error)
+        self.link.core.count_refusal(error)
         self.finish(status_of(error))
 
     # Ending early.
@@ -149,13 +149,14 @@ class Rpc:
         code = ngh2.ErrorCode.CANCEL if is_late else ngh2.ErrorCode.ENHANCE_YOUR_CALM
         self.close()
         with suppress(ngh2.NGH2Error):
-            self._link.h2.reset_stream(self._stream_id, code)
-        self._link.flush(True)
+            self.link.h2.reset_stream(self._stream_id, code)
+        self.link.flush(True)
 
     def has_stalled_for(self, seconds: float) -> bool:
-        since = self._link.loop.time() - seconds
+        since = self.link.loop.time() - seconds
         if self.outbox.is_waiting():
-            return self.outbox.moved_at < since
+            has_turn_coming = self.outbox in self.link.senders and self.link.sent_at >= since
+            return self.outbox.moved_at < since and not has_turn_coming
         return self.inbox.is_awaited and self.inbox.moved_at < since
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
@@ -18,6 +18,7 @@ from pb_runtime.server.http.encodings import expander_for
 from pb_runtime.server.refusals import DecodedTooLarge, InputTooLarge, invalid
 from pb_runtime.server.steps import joined, pause
 
+T = TypeVar("T")
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 
@@ -50,7 +51,10 @@ class Body:
         if size is not None and encoding == b"identity":
             self._chunk = await self._arrival()
             return size
-        expander = None
+        return await self._unless_stalled(self._gather_all(encoding, binary_from))
+
+    async def _gather_all(self, encoding: bytes, binary_from: int | None) -> int:
+        settings, expander = self.core.settings, None
         if encoding != b"identity":
             expander = expander_for(
                 encoding, min(settings.max_decoded_size, settings.max_input_size)
@@ -65,6 +69,7 @@ class Body:
                 expander.feed(chunks.pop())
                 while expanded := await expander.expand():
                     chunks.append(expanded)
+                    self._chunks += 1  # it is not the client that takes this time
                 if not self._more:
                     expander.require_end()
             self._ahead += chunks
@@ -113,13 +118,13 @@ class Body:
     async def read_into(self, room: memoryview) -> None:
         await (self._unless_stalled(self._fill(room)) if self._more else self._fill(room))
 
-    async def _unless_stalled(self, reading: Awaitable[None]) -> None:
+    async def _unless_stalled(self, reading: Awaitable[T]) -> T:
         """A client that has stalled must not keep memory from the others."""
         task = asyncio.current_task()
         assert task is not None
         self._watch(task, -1)
         try:
-            await reading
+            return await reading
         except asyncio.CancelledError:
             if self._timer is not None:
                 raise

@@ -8,6 +8,7 @@ gave it, and a small reply is one system call. An idle connection stays while th
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import deque
 from time import time
 from typing import cast
@@ -25,6 +26,8 @@ _LARGEST_JOINED = 64 * 1024
 _LARGEST_ENCRYPTED = 1 << 20
 _LINGER_SECONDS = 5.0
 _BRIEF_LINGER_SECONDS = 0.1  # when its descriptor is needed
+_PROBE = re.compile(rb"(GET|HEAD) /(v2/health/\w+|metrics) ").match
+_LOOK_SECONDS = 0.1
 
 
 class Connection(asyncio.Protocol):
@@ -56,8 +59,17 @@ class Connection(asyncio.Protocol):
         self._keep_alive = False
         if self.is_idle:
             self.transport.close()
-            if self._is_encrypted and not traffic_of(self).has_unsent:
-                self.abort()  # TLS would wait for a goodbye, which an idle client does not say
+        if self._is_encrypted:
+            self._skip_goodbye(was_done=False)
+
+    def _skip_goodbye(self, was_done: bool) -> None:
+        """TLS waits for a goodbye, which an idle client does not say. So leave once all is sent."""
+        traffic = traffic_of(self)
+        is_quiet = not traffic.has_unsent and traffic.quiet_seconds >= _LOOK_SECONDS
+        if (is_done := is_quiet and self.transport.is_closing()) and was_done:
+            self.abort()
+        elif not self._lost.is_set():
+            self._loop.call_later(_LOOK_SECONDS, self._skip_goodbye, is_done)
 
     def abort(self) -> None:
         self.transport.abort()
@@ -67,6 +79,9 @@ class Connection(asyncio.Protocol):
 
     def awaits_body(self) -> bool:
         return self._more and self._arrival is not None
+
+    def has_only_waited(self, seconds: float) -> bool:
+        return False  # `awaits_body` says so
 
     def held_bytes(self) -> int:
         return self._received if self._more else 0
@@ -106,10 +121,12 @@ class Connection(asyncio.Protocol):
 
     async def _serve(self) -> None:
         try:
-            if self._turned_away:
+            if self._turned_away and not await self._is_probe():
                 self._keep_alive = False
                 await self._refuse(503, InferenceError(self._turned_away), _BRIEF_LINGER_SECONDS)
             while self._keep_alive:
+                if self._drained is not None:  # or it would hold a second reply
+                    await self._drained
                 # A client that is always ahead must not keep the loop to itself.
                 await (asyncio.sleep(0) if self._unread else self._arrive())
                 if not self._unread:
@@ -140,6 +157,14 @@ class Connection(asyncio.Protocol):
         self.transport.close()
         await self._lost.wait()
 
+    async def _is_probe(self) -> bool:
+        """A probe gets its answer even with no room for its connection, since that is brief."""
+        if not self._unread:
+            await asyncio.wait([self._arrive()], timeout=_BRIEF_LINGER_SECONDS)
+        if is_probe := bool(self._unread and _PROBE(self._unread[0])):
+            self._loop.call_later(_LINGER_SECONDS, self.abort)
+        return is_probe
+
     def _arrive(self) -> asyncio.Future[None]:
         """Done once there is something unread, or never will be."""
         arrival = self._arrival = self._loop.create_future()
@@ -168,7 +193,7 @@ class Connection(asyncio.Protocol):
         _, size, keep_alive, self._owes_continue = self._head = parse(data[:end])
         if end < len(data):
             self._unread.appendleft(data[end:])
-        self._keep_alive &= keep_alive
+        self._keep_alive &= keep_alive and not self._turned_away
         self.is_idle, self._more = False, True
         self._left, self._received = size or 0, 0
         self._dechunker = heads.Dechunker() if size is None else None
