@@ -54,7 +54,8 @@ test-examples: $(VENV)/.examples
 test-ray: $(VENV)/.ray
 	sh tests/ray/loopback_only.sh $(BIN)/python -m pytest -m ray tests/ray $(ARGS)
 
-# make chaos ARGS=--served sets bad clients on a server, where plain chaos kills stubs.
+# Plain chaos kills stubs. ARGS=--pools kills templates and forks, and ARGS=--served sets bad
+# clients on a server.
 chaos soak: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m faults.$@ $(ARGS)
 

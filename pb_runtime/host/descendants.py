@@ -18,6 +18,12 @@ class Descendants:
     def __init__(self, root: int) -> None:
         self._root = root
         self._start_times: dict[int, bytes | None] = {}
+        self._spared: set[int] = set()
+
+    def spare(self, child: int) -> None:
+        """It is a template's fork: a stub of its own, with descendants of its own."""
+        self._spared = {child, *self._spared.intersection(_children(self._root))}
+        self._start_times.pop(child, None)
 
     def note(self) -> None:
         """Only a living stub can be asked: its orphans go to init."""
@@ -25,7 +31,7 @@ class Descendants:
         self._start_times = {pid: self._start_times[pid] for pid in unseen[1:]}
         while unseen:
             for child in _children(unseen.pop()):
-                if child not in self._start_times:
+                if child not in self._start_times and child not in self._spared:
                     self._start_times[child] = linux.start_time(child)
                     unseen.append(child)
 

@@ -113,6 +113,9 @@ class Process(ABC):
         if not self._is_reaped:
             self._descendants.note()
 
+    def spare(self, child: int) -> None:
+        self._descendants.spare(child)
+
     def private_bytes(self) -> int:
         return linux.private_bytes(self.pid)
 

@@ -141,6 +141,12 @@ class Stub:
         with suppress(ConnectionError):
             socket.send_fds(self._process.fork_socket, [b"\0"], fds, socket.MSG_NOSIGNAL)
 
+    def spare(self, fork: int) -> None:
+        """For a template, whose end is not to be that of this fork."""
+        assert isinstance(self._process, Process)
+        with self._reactor.lock:
+            self._process.spare(fork)
+
     def kill(self, verdict: InferenceError | None = None) -> None:
         """End the stub. Its open requests fail with the first verdict given."""
         self._verdict = self._verdict or verdict
@@ -200,6 +206,8 @@ class Stub:
             greeting, fds, _, _ = socket.recv_fds(forks, 1, 1)
         except BlockingIOError:
             return
+        except ConnectionResetError:  # a template has died with descriptors on their way to it
+            greeting, fds = b"", []
         if not greeting:
             self._reactor.unwatch(forks.fileno())
         for fd in fds:

@@ -62,7 +62,8 @@ class Template(Instance):
                 self.hooks = stub.hooks
                 stub.send_descriptors(fds)
             try:
-                return stub.call("fork", _FORK_SECONDS, **settings), stub
+                stub.spare(pid := stub.call("fork", _FORK_SECONDS, **settings))
+                return pid, stub
             except (StubCrashed, DeadlineExceeded) as error:
                 stub.end(restate(error))
                 raise TemplateLost(error.message) from None

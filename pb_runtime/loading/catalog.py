@@ -228,7 +228,7 @@ class Catalog(Router):
         with self.reactor.lock:
             replaced = [model for model in entry.versions.values() if model not in models]
             # A model that is awake is replaced only by one that has shown that it can start.
-            is_wanted = any(model.pool.active for model in replaced)
+            is_wanted = self.options.loads_awake or any(model.pool.active for model in replaced)
         jobs: list[Callable[[], None]] = [partial(loader.resize, config) for loader in staying]
         jobs += [partial(self._loaders[model].load, is_wanted) for model in new]
         with self._turns.take(models), self.memory.room_to_load(models, replaced):
@@ -299,7 +299,7 @@ class Catalog(Router):
             for model in models:
                 model.close()
             self.reactor.conditions.review()  # a load may be waiting for its turn
-        # The templates go last, since a stub's end is also that of its descendants.
+        # The templates go last, since they clean up what their forks have shared.
         for processes in (instances, templates):
             in_parallel(partial(each.stop, deadline) for each in processes)
         with self.reactor.lock:

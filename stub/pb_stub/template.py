@@ -7,6 +7,7 @@ because until then the host reads from the kernel how it ended.
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import socket
@@ -119,6 +120,8 @@ def _leave_cleanup_to_the_template() -> None:
     """The first fork to exit would remove a temporary folder that the others still use."""
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         finalizer.atexit = False
+    atexit._clear()
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
 
 
 def _reseed() -> None:

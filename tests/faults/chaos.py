@@ -1,6 +1,7 @@
 """`make chaos`: kill stubs at random under mixed load, and check every answer.
 
 Meanwhile a signal handler raises into the main thread's calls, and a log handler stalls or raises.
+With --pools, the stubs are forks in pools that scale; see `pool_chaos`.
 With --served, the trouble comes from a server's clients instead; see `bad_clients`.
 """
 
@@ -19,12 +20,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
-from core.cases import LARGE, MIB, SMALL, descriptors, used
-from faults import bad_clients, traffic
-from pb_runtime import InferenceError, Runtime
+from core.cases import LARGE, MIB, SMALL
+from faults import bad_clients, pool_chaos, traffic
+from pb_runtime import Runtime
 from support import wait_until
 
-HANG_SECONDS = 90
 CLIENTS = 4
 _FINALIZERS = ("__del__", "close_soon")
 
@@ -39,7 +39,7 @@ def chaos(root, kills, seed):
         for kind in traffic.KINDS:
             kind(runtime, traffic.payload(0))
         gc.collect()
-        before = _holdings(runtime)
+        before = traffic.holdings(runtime)
         over = threading.Event()
         with ThreadPoolExecutor(CLIENTS + 1) as pool, _bad_log_handler(seed):
             clients = [pool.submit(_call, runtime, over, seed + n) for n in range(CLIENTS)]
@@ -50,44 +50,23 @@ def chaos(root, kills, seed):
             finally:
                 over.set()
         outcomes = sum((client.result() for client in clients), interrupted)
-        wait_until(lambda: traffic.all_ready(runtime), HANG_SECONDS)
+        wait_until(lambda: traffic.all_ready(runtime), traffic.HANG_SECONDS)
         for kind in traffic.KINDS:
-            kind(runtime, traffic.payload(0), timeout=HANG_SECONDS)
+            kind(runtime, traffic.payload(0), timeout=traffic.HANG_SECONDS)
         gc.collect()
         with suppress(AssertionError):
-            wait_until(lambda: _holdings(runtime) == before)
-        assert _holdings(runtime) == before, f"began with {before}, has {_holdings(runtime)}"
+            wait_until(lambda: traffic.holdings(runtime) == before)
+        after = traffic.holdings(runtime)
+        assert after == before, f"began with {before}, has {after}"
         return outcomes
-
-
-def _holdings(runtime):
-    segments = len(runtime._engine.arena.segments)  # they stay, with two descriptors each
-    return {
-        "arena bytes": used(runtime),
-        "descriptors": len(descriptors()) - 2 * segments,
-        "processes": len(traffic.children()),
-    }
 
 
 def _call(runtime, over, seed):
     chance, outcomes = random.Random(seed), Counter()
     while not over.wait(chance.random() * 0.004):
         x = traffic.payload(chance.randrange(1 << 24), chance.choice([SMALL, SMALL, LARGE]))
-        outcomes[_try(chance.choice(traffic.KINDS), runtime, x)] += 1
+        outcomes[traffic.attempt(chance.choice(traffic.KINDS), runtime, x)] += 1
     return outcomes
-
-
-def _try(kind, runtime, x):
-    try:
-        kind(runtime, x, timeout=HANG_SECONDS)
-    except InferenceError as error:
-        if "SIGKILL" in error.message:
-            return "errors that name the kill"
-        # A sequence that the repair has ended is unknown to the new scheduler.
-        if "interrupt" in error.message or (kind is traffic.sequence and "START" in error.message):
-            return "errors that follow a signal"
-        raise
-    return "right answers"
 
 
 def _call_under_signals(runtime, killer, chance):
@@ -112,7 +91,7 @@ def _call_under_signals(runtime, killer, chance):
             if chance.random() < 0.1:
                 alarm.start()
             try:
-                outcomes[_try(chance.choice(kinds), runtime, x)] += 1
+                outcomes[traffic.attempt(chance.choice(kinds), runtime, x)] += 1
             except Alarm:
                 outcomes["calls that a signal handler cut short"] += 1
             if alarm.ident is not None:
@@ -159,10 +138,11 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     parser.add_argument("--served", type=float, nargs="?", const=120, metavar="SECONDS")
+    parser.add_argument("--pools", action="store_true")
     arguments = parser.parse_args()
     logging.getLogger("pb_runtime").addHandler(shown := logging.StreamHandler())
     shown.addFilter(lambda record: not re.search("SIGKILL|interrupt", record.getMessage()))
-    run, amount, unit = chaos, arguments.kills, "kills"
+    run, amount, unit = pool_chaos.chaos if arguments.pools else chaos, arguments.kills, "kills"
     if arguments.served:
         run, amount, unit = bad_clients.chaos, arguments.served, "seconds"
     print(f"{amount:g} {unit}, seed {arguments.seed}", flush=True)

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from core.cases import LARGE, MIB, SMALL
+from core.cases import LARGE, MIB, SMALL, descriptors, used
+from pb_runtime import InferenceError
 from support import is_running, write_model
 
 PARTS = 5
+HANG_SECONDS = 90
 _TENSORS = """
 input { name: "x" data_type: TYPE_INT32 dims: -1 }
 output { name: "y" data_type: TYPE_INT32 dims: -1 }
@@ -158,3 +160,25 @@ def children():
         except OSError:  # the thread has ended
             continue
     return set(filter(is_running, pids))
+
+
+def holdings(runtime):
+    segments = len(runtime._engine.arena.segments)  # they stay, with two descriptors each
+    return {
+        "arena bytes": used(runtime),
+        "descriptors": len(descriptors()) - 2 * segments,
+        "processes": len(children()),
+    }
+
+
+def attempt(kind, runtime, x):
+    try:
+        kind(runtime, x, timeout=HANG_SECONDS)
+    except InferenceError as error:
+        if "SIGKILL" in error.message:
+            return "errors that name the kill"
+        # A sequence that the repair has ended is unknown to the new scheduler.
+        if "interrupt" in error.message or (kind is sequence and "START" in error.message):
+            return "errors that follow a signal"
+        raise
+    return "right answers"

@@ -59,12 +59,22 @@ class Measurement:
 
 
 @dataclass
+class Saving:
+    """The most that preloading would save. With "import", what `initialize` does is not saved."""
+
+    mode: str  # the value of PB_PRELOAD that suits the model
+    bytes_per_instance: int
+    ms_per_restart: float
+
+
+@dataclass
 class ModelFindings:
     name: str
     passed: bool = True
     load_ms: float = 0
     requests: list[Trial] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
+    preloading: Saving | None = None
     errors: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     on_triton: list[str] = field(default_factory=list)  # what would go wrong there

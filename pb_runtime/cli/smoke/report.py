@@ -13,6 +13,7 @@ from pb_runtime.cli.smoke.findings import (
     Measurement,
     ModelFindings,
     Preview,
+    Saving,
     Trial,
     Value,
 )
@@ -21,6 +22,7 @@ _VALUES_SHOWN = 6
 _CHARACTERS_SHOWN = 60
 _RESPONSES_SHOWN = 5
 _REQUESTS_SHOWN = 5
+_WORTH_SHARING = 50e6  # bytes; a stub with NumPy alone has about a third of that
 
 # Pieces of text, each plain or with its style.
 Line = list[str | tuple[str, str]]
@@ -66,6 +68,9 @@ def _model(model: ModelFindings) -> Iterator[Line]:
         yield [(f"  {compared} output{'s' * (compared > 1)} as expected", "green")]
     for measured in model.measurements:
         yield _measurement(measured)
+    saving = model.preloading
+    if model.passed and saving and saving.bytes_per_instance >= _WORTH_SHARING:
+        yield _saving(saving)
     for error in model.errors:
         yield [(f"  {error.stage} failed ({error.code}): ", "red"), error.message.rstrip()]
         if error.traceback:
@@ -88,6 +93,13 @@ def _measurement(measured: Measurement) -> Line:
         f"  memory {measured.memory_growth_bytes / 1e6:+.1f} MB",
         (f"  version {measured.version}, {measured.repeats} repeats", "dim"),
     ]
+
+
+def _saving(saving: Saving) -> Line:
+    memory, time = f"{saving.bytes_per_instance / 1e6:,.0f} MB", _time(saving.ms_per_restart)
+    how_much = "up to" if saving.mode == "initialize" else "the imports' part of"
+    text = f"{how_much} {memory} for each further instance, and {time} at each restart"
+    return [(f'  PB_PRELOAD "{saving.mode}" would save {text}', "dim")]
 
 
 def _trial(trial: Trial) -> Iterator[Line]:

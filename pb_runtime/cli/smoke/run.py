@@ -15,6 +15,7 @@ from pathlib import Path
 from pb_runtime.cli.smoke.findings import Findings, ModelFindings, ms_since
 from pb_runtime.cli.smoke.plan import SmokePlan
 from pb_runtime.cli.smoke.portability import obstacles
+from pb_runtime.cli.smoke.preloading import saving
 from pb_runtime.cli.smoke.progress import Progress, logs_shown
 from pb_runtime.cli.smoke.trials import Trials, time_limit
 from pb_runtime.cli.usage import UsageError
@@ -31,7 +32,7 @@ def smoke(path: Path, plan: SmokePlan, options: Options) -> Findings:
     progress = Progress()
     # A debugger's prompt is not to be written over.
     with logs_shown(models), nullcontext() if options.in_process else progress.shown():
-        engine = Engine([path], None, replace(options, loads_neighbours=True))
+        engine = Engine([path], None, replace(options, loads_neighbours=True, loads_awake=True))
         try:
             _exercise(engine, plan, models, progress)
         except BaseException:
@@ -60,6 +61,9 @@ def _exercise(
     snapshots = engine.snapshot()
     entries = [snapshots[name] for name in sources if models[name].passed]
     loaded = [version.info for entry in entries for version in entry.versions]
+    for entry in entries:
+        found = models[entry.name]
+        found.preloading = saving(entry.versions[-1], found.load_ms) if entry.versions else None
     if len(entries) == len(sources):  # else a name may be for one that failed
         _require_takers(loaded, plan)
     unanswered = {*plan.expected, *(name for step in plan.steps() for name in step.expected)}

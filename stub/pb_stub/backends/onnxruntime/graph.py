@@ -26,7 +26,7 @@ _TYPES = {f"tensor({name})": f"TYPE_{name.upper()}" for name in ("bool", "string
 
 
 @dataclass(frozen=True)
-class GraphPort:
+class Terminal:
     """An input or an output of a graph."""
 
     onnx_type: str
@@ -45,9 +45,9 @@ class Graph:
         self.outputs = _ports(session.get_outputs())
 
 
-def _ports(nodes: Iterable[Any]) -> dict[str, GraphPort]:
+def _ports(nodes: Iterable[Any]) -> dict[str, Terminal]:
     return {
-        node.name: GraphPort(
+        node.name: Terminal(
             node.type, [size if isinstance(size, int) else -1 for size in node.shape]
         )
         for node in nodes
@@ -95,7 +95,7 @@ def _can_batch(config: Config, graph: Graph) -> bool:
     return not spelled_out and all(port.shape[:1] == [-1] for port in ports.values())
 
 
-def _fill(entry: Config, port: GraphPort, batched: bool) -> None:
+def _fill(entry: Config, port: Terminal, batched: bool) -> None:
     if entry["data_type"] == "TYPE_INVALID":
         entry["data_type"] = port.data_type
     if not entry["dims"]:
@@ -148,7 +148,7 @@ def _declared(config: Config) -> list[tuple[str, Config]]:
     return [*((side, entry) for side in _SIDES for entry in config[side]), *_of_sequences(config)]
 
 
-def _find(side: str, name: str, ports: dict[str, GraphPort]) -> GraphPort:
+def _find(side: str, name: str, ports: dict[str, Terminal]) -> Terminal:
     if name not in ports:
         raise pb_utils.TritonModelException(
             f"the config declares the {side} '{name}', but the graph has only {list(ports)}"
@@ -160,7 +160,7 @@ def _find(side: str, name: str, ports: dict[str, GraphPort]) -> GraphPort:
     return ports[name]
 
 
-def _contradiction(entry: Config, port: GraphPort, max_batch_size: int) -> str | None:
+def _contradiction(entry: Config, port: Terminal, max_batch_size: int) -> str | None:
     if entry["data_type"] != port.data_type:
         return f"is {entry['data_type']} in the config, but {port.data_type} in the graph"
     if entry.get("allow_ragged_batch"):
