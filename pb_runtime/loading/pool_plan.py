@@ -28,12 +28,13 @@ class Threads:
     count: int  # that an instance's pools have
     is_chosen: bool  # by PB_THREADS
     variables: dict[str, str]  # that make it so
+    openblas: int = 0  # a count that the user has given to OpenBLAS alone
 
     def for_template(self) -> dict[str, str]:
         """OpenBLAS stops its threads for a fork, and most other pools cannot."""
         own = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
         own["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that is_available() does not start CUDA
-        return self.variables | {"OPENBLAS_NUM_THREADS": str(self.count)} | own
+        return self.variables | {"OPENBLAS_NUM_THREADS": str(self.openblas or self.count)} | own
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,11 @@ def _places(config: Config) -> Iterator[Place]:
 
 def _threads(config: Config, instances: int, environment: Mapping[str, str | None]) -> Threads:
     chosen = count_option(config, "PB_THREADS", 0)
-    given = [value for name in _THREAD_VARIABLES if (value := environment.get(name))]
+    given = {name: value for name in _THREAD_VARIABLES if (value := environment.get(name))}
     if not chosen and (given or instances == 1):
-        count = int(given[0]) if given and given[0].isdecimal() else 0
-        return Threads(count or usable_cores(), False, {})
+        counts = {name: int(value) for name, value in given.items() if value.isdecimal()}
+        count = counts.get("OMP_NUM_THREADS") or usable_cores()
+        return Threads(count, False, {}, counts.get("OPENBLAS_NUM_THREADS", 0))
     count = chosen or max(usable_cores() // instances, 1)
     others = (name for name in _OTHER_THREAD_VARIABLES if chosen or not environment.get(name))
     return Threads(count, bool(chosen), dict.fromkeys((*_THREAD_VARIABLES, *others), str(count)))

@@ -4,7 +4,8 @@ Most libraries read a variable that the host sets. onnxruntime reads none, so it
 given their count as they are made.
 
 A fork has none of its parent's threads, and GNU OpenMP would wait for them for ever. So a template
-runs with one thread, and each fork raises the count.
+runs with one thread, and each fork raises the count, unless the model has chosen one. A choice of
+1 looks like the template's own, so choices are noted as they are made.
 """
 
 from __future__ import annotations
@@ -23,25 +24,36 @@ from types import ModuleType
 from typing import Any
 
 _SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
+_JOBLIB_POOL = "joblib.externals.loky.reusable_executor"
 _OMP_PAUSE_HARD = 2
 
 # In a template: each session, the count that the model gave it, and what makes it anew.
 _sessions: weakref.WeakKeyDictionary[Any, tuple[int, Callable[[Any, int], None]]]
 _sessions = weakref.WeakKeyDictionary()
+_own_variables: set[str] = set()  # that the model has set in the template
+_own_torch_threads = 0
 _is_template = False
+_putenv = os.putenv
 
 
 def install(is_template: bool) -> None:
     global _is_template
     _is_template = is_template
     if is_template or "PB_THREADS" in os.environ:
-        sys.meta_path.insert(0, _SessionFinder())
+        sys.meta_path.insert(0, _AfterImport(_SESSIONS, _size_sessions))
+    if is_template:
+        sys.meta_path.insert(0, _AfterImport("torch", _note_torch_threads))
+        os.putenv = _note_variable  # which `os.environ` calls
 
 
 def pause() -> None:
-    """Before a fork: end the pool of a model that has raised OpenMP's count for itself."""
+    """Before a fork: end the pools that have started in spite of the template's variables."""
     for function in _functions("libgomp", "omp_pause_resource_all"):
         function(_OMP_PAUSE_HARD)
+    joblib: Any = sys.modules.get(_JOBLIB_POOL)
+    if (executor := getattr(joblib, "_executor", None)) is not None:
+        executor.shutdown()
+        joblib._executor = None
 
 
 def resume(variables: dict[str, str | None], threads: int, is_chosen: bool) -> None:
@@ -51,23 +63,28 @@ def resume(variables: dict[str, str | None], threads: int, is_chosen: bool) -> N
     is made anew only for a count that someone has chosen, and not for a share of the cores.
     """
     global _is_template
-    _is_template = False
-    for name, value in variables.items():
-        if value is None:
+    _is_template, os.putenv = False, _putenv
+    for name, usual in variables.items():
+        if (value := os.environ.get(name) if name in _own_variables else usual) is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    torch = sys.modules.get("torch")
-    if torch is None or torch.get_num_threads() == 1:  # or else the model has chosen
-        if torch is not None:
-            torch.set_num_threads(threads)
-        for function in _functions("lib[gi]?omp", "omp_set_num_threads"):
-            function(threads)
-        for function in _functions("libmkl_rt", "MKL_Set_Num_Threads"):
-            function(threads)
+    omp_threads = _count_in("OMP_NUM_THREADS") or threads
+    mkl_threads = _count_in("MKL_NUM_THREADS") or omp_threads
+    for function in _functions("lib[gi]?omp", "omp_set_num_threads"):
+        function(omp_threads)
+    for function in _functions("libmkl_rt", "MKL_Set_Num_Threads"):
+        function(mkl_threads)
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(_own_torch_threads or mkl_threads)  # MKL's count is PyTorch's too
     for session, (own_count, remake) in list(_sessions.items()):
         if (count := own_count or (threads if is_chosen else 1)) > 1:
             remake(session, count)
+
+
+def _count_in(variable: str) -> int:
+    outermost = os.environ.get(variable, "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else 0
 
 
 def _functions(library: str, name: str) -> Iterator[Any]:
@@ -78,45 +95,96 @@ def _functions(library: str, name: str) -> Iterator[Any]:
             yield getattr(ctypes.CDLL(path, os.RTLD_NOLOAD), name)
 
 
-class _SessionFinder:
-    """Waits for onnxruntime to be imported, since most models never do that."""
+def _note_variable(name: Any, value: Any, /) -> None:
+    _own_variables.add(text := os.fsdecode(name))
+    if text != "TOKENIZERS_PARALLELISM":  # nothing can end that pool, so only a fork may start it
+        _putenv(name, value)
+
+
+def _note_torch_threads(torch: Any) -> None:
+    if (usual := getattr(torch, "set_num_threads", None)) is None:
+        return
+
+    @functools.wraps(usual)
+    def set_num_threads(count: int, /) -> None:
+        global _own_torch_threads
+        usual(count)
+        _own_torch_threads = count
+
+    torch.set_num_threads = set_num_threads
+
+
+class _AfterImport:
+    """Waits for a module to be imported, since most models never do that."""
+
+    def __init__(self, name: str, adapt: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._adapt = adapt
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        if name != _SESSIONS or (spec := PathFinder.find_spec(name, path)) is None:
+        if name != self._name or (spec := PathFinder.find_spec(name, path)) is None:
             return None
         loader: Any = spec.loader
+        if loader is None:  # a folder of that name, which is no package
+            return None
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            _size_sessions(module)
+            if module.__name__ == name:  # a zip file has one loader for all its modules
+                self._adapt(module)
 
         loader.exec_module = exec_module
         return spec
 
 
 def _size_sessions(module: Any) -> None:
-    usual = module.InferenceSession.__init__
+    """Both the constructor and `set_providers` make their native session by one method."""
+    usual_create = getattr(module.InferenceSession, "_create_inference_session", None)
+    if usual_create is None:
+        return
+    usual_bind = module.IOBinding.__init__
 
-    @functools.wraps(usual)
-    def init(
-        self: Any, path_or_bytes: Any, sess_options: Any = None, *rest: Any, **named: Any
-    ) -> None:
-        options = module.C.SessionOptions() if sess_options is None else sess_options
+    @functools.wraps(usual_create)
+    def create(self: Any, *arguments: Any, **named: Any) -> None:
+        options = self._sess_options or module.C.SessionOptions()
         given = options.intra_op_num_threads, options.inter_op_num_threads
+        graph = _identity(self._model_path)
 
         def make(session: Any, count: int) -> None:
             options.intra_op_num_threads = count
             options.inter_op_num_threads = 1 if _is_template else given[1]
+            session._sess_options = options
             try:
-                usual(session, path_or_bytes, options, *rest, **named)
+                usual_create(session, *arguments, **named)
             finally:
                 options.intra_op_num_threads, options.inter_op_num_threads = given
 
-        make(self, 1 if _is_template else given[0] or int(os.environ.get("PB_THREADS", 0)))
-        if _is_template:
-            _sessions[self] = given[0], make
+        def remake(session: Any, count: int) -> None:
+            """If its files have gone or changed, the template's session serves on."""
+            if _identity(session._model_path) == graph:
+                with suppress(Exception):  # onnxruntime's errors have no common base
+                    make(session, count)
 
-    module.InferenceSession.__init__ = init
+        make(self, 1 if _is_template else given[0] or _count_in("PB_THREADS"))
+        if _is_template:
+            _sessions[self] = given[0], remake
+
+    @functools.wraps(usual_bind)
+    def bind(self: Any, session: Any, *arguments: Any, **named: Any) -> None:
+        _sessions.pop(session, None)  # a binding works only with the session that it was made for
+        usual_bind(self, session, *arguments, **named)
+
+    module.InferenceSession._create_inference_session = create
+    module.IOBinding.__init__ = bind
+
+
+def _identity(path: str | None) -> tuple[int, ...] | None:
+    """Of a file's contents. None for a graph that came as bytes."""
+    with suppress(OSError):
+        if path:
+            found = os.stat(path)
+            return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
