@@ -19,7 +19,7 @@ micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --
 endef
 
 .PHONY: test test-conda test-installs test-clients test-cupy test-gpu test-examples test-ray
-.PHONY: lint demo bench chaos soak fuzz
+.PHONY: test-monitoring lint demo bench chaos soak fuzz
 
 # A file's tests share their runtimes, so each file stays on one worker.
 # GPUs are hidden, since a model with no instance_group gets an instance on each.
@@ -40,6 +40,10 @@ test-installs: $(VENV)/.dev
 test-clients: $(VENV)/.dev $(VENV)/clients/.installed
 	PATH="$(abspath $(VENV))/clients/bin:$$PATH" NODE_PATH=$(abspath $(VENV))/clients/js/node_modules \
 		$(BIN)/python -m pytest -m clients tests/clients $(ARGS)
+
+test-monitoring: $(VENV)/.dev $(VENV)/monitoring/.installed
+	PATH="$(abspath $(VENV))/monitoring/bin:$$PATH" $(BIN)/python -m pytest -m monitoring \
+		tests/monitoring $(ARGS)
 
 # CuPy is half a GiB, and the other tests show that nothing needs it, so it lies apart.
 test-cupy: $(VENV)/.dev $(VENV)/.cupy
@@ -96,6 +100,10 @@ $(VENV)/clients/.installed: | $(BIN)/python
 	$(CONDA_CREATE) grpcurl nodejs
 	PATH="$(abspath $(@D))/bin:$$PATH" npm install --silent --prefix $(@D)/js \
 		@grpc/grpc-js@1 @grpc/proto-loader@0.8
+	@touch $@
+
+$(VENV)/monitoring/.installed: | $(BIN)/python
+	$(CONDA_CREATE) prometheus
 	@touch $@
 
 $(VENV)/.cupy: | $(BIN)/python

@@ -36,9 +36,12 @@ from pb_runtime.models.repair import interrupted, repair
 from pb_runtime.models.status import take_snapshot
 from pb_runtime.models.time_limit import time_limit
 from pb_runtime.options import Options
+from pb_runtime.profiling.report import Profile
+from pb_runtime.profiling.sampling import profile
 from pb_runtime.repository import ModelSource
 from pb_runtime.request import Request, discard
 from pb_runtime.snapshots import ModelInfo, ModelSnapshot
+from pb_runtime.tracing import writer
 from pb_runtime.window import Window
 
 if TYPE_CHECKING:
@@ -199,6 +202,11 @@ class Engine:
             "log": {"dropped": log.dropped_records()},
         }
 
+    def profile(self, name: str, seconds: float) -> Profile:
+        """Block while a model's stacks are sampled."""
+        self.require_open()
+        return profile(self._catalog.find, self._reactor, name, seconds)
+
     # Loading and unloading.
 
     def discover(self, allow_empty: bool = False) -> dict[str, ModelSource]:
@@ -256,6 +264,7 @@ class Engine:
                 if "_loops" in self.__dict__:
                     self._loops.close()
                 self.arena.close()
+                writer.flush(deadline)
                 log.stop_writing(self._log_user, deadline)
 
     @cached_property

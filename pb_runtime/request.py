@@ -115,6 +115,8 @@ class Request(RequestData):
     reads_in_pause: int = 0
     received_ns: int = 0
     started_ns: int = 0
+    batched_with: int = 0  # the size of its batch, once it has started
+    trace: object = None
     step_times: StepTimes | None = None  # if it is an ensemble's
 
     @property

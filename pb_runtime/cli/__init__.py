@@ -13,10 +13,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pb_runtime.cli import new, serve, smoke
+from pb_runtime.cli import new, profile, serve, smoke, top
 from pb_runtime.cli.usage import UsageError
 
-_COMMANDS = {"new": new, "smoke": smoke, "serve": serve}
+_COMMANDS = {"new": new, "smoke": smoke, "serve": serve, "top": top, "profile": profile}
 
 
 class _Version(argparse.Action):

@@ -39,6 +39,7 @@ class Batch:
         "requests",
         "running",
         "session",
+        "size",
     )
 
     def __init__(self, session: Runner, requests: list[Request], block: Block | None) -> None:
@@ -47,7 +48,9 @@ class Batch:
         self.block = block  # None while the batch waits for room, and if it never found any
         self.running = True
         self.has_dropped_inputs = False
-        self.compute_ns = 0
+        self.compute_ns = self.size = 0
+        for request in requests:
+            self.size += request.batch_size
         self.calls: set[Request] = set()  # the BLS calls that this execute() has open
         # A rescheduled request's sender reads its old flags until the new ones reach it.
         self.previous: dict[int, Block | None] = {}

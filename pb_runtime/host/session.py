@@ -93,7 +93,7 @@ class Session:
                 self.overruns.forget(request.token)  # a paused one is not rescheduled
             self.open[request.token] = (request, batch)
             request.move_to(RUNNING, batch)
-            request.started_ns = now
+            request.started_ns, request.batched_with = now, batch.size
             if request.paused or request.cancelled:
                 batch.write_flags(request)
         return batch

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from logging import DEBUG
 from pathlib import Path
 from time import monotonic_ns
 
@@ -19,6 +20,7 @@ from pb_runtime.host.batch import Batch
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.workers import Line
 from pb_runtime.models.contract import Contract
+from pb_runtime.models.outcomes import logs_requests, note_outcome
 from pb_runtime.options import flag_option
 from pb_runtime.repository import Config
 from pb_runtime.repository.labels import read_labels
@@ -165,9 +167,7 @@ class Model:
             self._count_outcome(request, response.error, monotonic_ns())
 
     def count_batch(self, batch: Batch) -> None:
-        size, statistics = 0, self.statistics
-        for request in batch.requests:
-            size += request.batch_size
+        size, statistics = batch.size, self.statistics
         tally = statistics.batches.get(size) or statistics.batches.setdefault(size, Tally())
         tally.count += 1
         tally.ns += batch.compute_ns
@@ -189,6 +189,8 @@ class Model:
             statistics.failures[_reason(request, error)] += 1
         tally.count += 1
         tally.ns += now_ns - request.received_ns
+        if request.trace is not None or logs_requests(DEBUG):
+            note_outcome(request, error, now_ns)
 
 
 def _reason(request: Request, error: InferenceError) -> str:

@@ -11,7 +11,7 @@ from pb_runtime.server.crowding import Crowd
 from pb_runtime.server.http.body import Message, Receive
 from pb_runtime.server.http.connection import Connection
 from pb_runtime.server.http.exchange import App, HttpExchange, Send
-from pb_runtime.server.metrics import CONTENT_TYPE, Exporter
+from pb_runtime.server.metrics import CONTENT_TYPE, Exporter, MetricSettings
 from pb_runtime.server.ports import Address, Port
 
 _READ_BYTES = 256 << 10
@@ -31,8 +31,8 @@ def grpc_port(core: Core, address: Address, crowd: Crowd, tls: ssl.SSLContext | 
     return Port(address, connect, crowd, tls)
 
 
-def metrics_app(core: Core, latencies: bool) -> App:
-    exporter = Exporter(core, latencies)
+def metrics_app(core: Core, settings: MetricSettings) -> App:
+    exporter = Exporter(core, settings)
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:
         exchange = HttpExchange(core, scope, receive, send)

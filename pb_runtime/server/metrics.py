@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import Metric, generate_latest
@@ -76,10 +77,15 @@ _ARENA = {
 }
 
 
+@dataclass(frozen=True)
+class MetricSettings:
+    counter_latencies: bool = True
+
+
 class Exporter:
-    def __init__(self, core: Core, latencies: bool) -> None:
+    def __init__(self, core: Core, settings: MetricSettings) -> None:
         self._core = core
-        self._counters = _COUNTS + _LATENCIES if latencies else _COUNTS
+        self._counters = _COUNTS + _LATENCIES if settings.counter_latencies else _COUNTS
 
     async def render(self) -> bytes:
         parts, previous = [], ""

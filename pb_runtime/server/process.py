@@ -31,6 +31,7 @@ from pb_runtime.server.http.app import HttpApp
 from pb_runtime.server.http.exchange import App
 from pb_runtime.server.listeners import grpc_port, http_port, metrics_app
 from pb_runtime.server.logs import Logs
+from pb_runtime.server.metrics import MetricSettings
 from pb_runtime.server.ports import Address, Port
 from pb_runtime.server.refusals import log, text_of
 from pb_runtime.server.settings import Settings
@@ -54,7 +55,7 @@ class Launch:
     metrics: Address | None
     http_tls: ssl.SSLContext | None
     grpc_tls: ssl.SSLContext | None
-    latency_metrics: bool
+    metric_settings: MetricSettings
     exit_on_error: bool
     exit_seconds: float
 
@@ -136,7 +137,7 @@ class _Process:
             app: App = HttpApp(core)
             ports["HTTPService"] = http_port(core, app, launch.http, crowd, launch.http_tls)
         if launch.metrics:
-            app = metrics_app(core, launch.latency_metrics)
+            app = metrics_app(core, launch.metric_settings)
             ports["Metrics Service"] = http_port(core, app, launch.metrics, crowd)
         return ports
 

@@ -42,6 +42,7 @@ class Settings:
     # Each of these is the reason that a client is given, or "" where the feature is on.
     no_shared_memory: str = "this server does not offer it"
     no_model_control: str = "model control is off"
+    no_profiling: str = "this server does not offer it"
     no_sequences: str = ""
     strict_readiness: bool = True
     max_input_size: int = 2048 * MIB - 1  # of a body or a gRPC message; protobuf's own limit

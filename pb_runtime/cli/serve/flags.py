@@ -17,7 +17,7 @@ IGNORED = (
     *("grpc-infer-allocation-pool-size", "grpc-max-response-pool-size"),
     *("allow-sagemaker", "sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"),
     *("sagemaker-thread-count", "allow-vertex-ai", "vertex-ai-port", "vertex-ai-thread-count"),
-    *("vertex-ai-default-model", "allow-gpu-metrics", "allow-cpu-metrics", "metrics-interval-ms"),
+    *("vertex-ai-default-model", "allow-gpu-metrics"),
     *("trace-config", "trace-file", "trace-level", "trace-rate", "trace-count"),
     *("trace-log-frequency", "repoagent-directory", "cache-config", "cache-directory"),
     *("response-cache-byte-size", "rate-limit", "rate-limit-resource", "host-policy"),
@@ -138,8 +138,12 @@ def _add_endpoints(add: Any) -> None:
         )
     add("--id", default="triton", help="the server's name in its metadata")
     add(
-        "--metrics-config", **_repeated("KEY=VALUE"), help="counter_latencies=false drops durations"
+        "--metrics-config",
+        **_repeated("KEY=VALUE"),
+        help="counter_latencies, summary_latencies, summary_quantiles or histogram_latencies",
     )
+    add("--allow-cpu-metrics", **_switch(True), help="default: true")
+    add("--metrics-interval-ms", **_number(0), default=2000, help="of CPU metrics (default: 2000)")
     add(
         "--grpc-infer-response-compression-level",
         choices=COMPRESSION_LEVELS,
@@ -162,6 +166,11 @@ def _add_security(add: Any) -> None:
         "--allow-client-shm",
         **_switch(None),
         help="let clients register shared memory (default: only on loopback)",
+    )
+    add(
+        "--allow-profiling",
+        **_switch(None),
+        help="let clients sample the models' stacks (default: only on loopback)",
     )
     for name in ("--http-restricted-api", "--grpc-restricted-protocol"):
         add(name, **_repeated("APIS:KEY=VALUE"), help="require a header for these APIs")

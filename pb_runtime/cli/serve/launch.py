@@ -9,12 +9,13 @@ import ipaddress
 import os
 import re
 import socket
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from pb_runtime.cli.serve import tls
-from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, IGNORED, KEEPALIVE_TIMES, boolean
+from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, IGNORED, KEEPALIVE_TIMES
+from pb_runtime.cli.serve.metric_flags import metric_settings
 from pb_runtime.cli.serve.patterns import header_pattern
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.options import Options, check_model_options
@@ -58,7 +59,7 @@ def from_flags(flags: Namespace) -> Launch:
         metrics=_address(flags, "metrics", flags.metrics_address or http_host),
         http_tls=tls.for_http(flags),
         grpc_tls=tls.for_grpc(flags),
-        latency_metrics=_latency_metrics(flags),
+        metric_settings=metric_settings(flags),
         exit_on_error=flags.exit_on_error,
         exit_seconds=flags.exit_timeout_secs,
     )
@@ -146,11 +147,6 @@ def _address(flags: Namespace, name: str, host: str) -> Address | None:
 
 
 def _settings(flags: Namespace, addresses: list[Address]) -> Settings:
-    no_shared_memory = ""
-    if flags.allow_client_shm is False:
-        no_shared_memory = "the server was started with --allow-client-shm=false"
-    elif flags.allow_client_shm is None and not all(map(_is_loopback, addresses)):
-        no_shared_memory = "a server that listens beyond loopback needs --allow-client-shm=true"
     no_model_control = (
         "explicit model load / unload is not allowed if polling is enabled, or if models are"
         " loaded once; start the server with --model-control-mode=explicit"
@@ -162,7 +158,8 @@ def _settings(flags: Namespace, addresses: list[Address]) -> Settings:
     }
     return Settings(
         name=flags.id,
-        no_shared_memory=no_shared_memory,
+        no_shared_memory=_unless_allowed(flags, "allow-client-shm", addresses),
+        no_profiling=_unless_allowed(flags, "allow-profiling", addresses),
         no_model_control="" if flags.model_control_mode == "explicit" else no_model_control,
         strict_readiness=flags.strict_readiness,
         http=_access(flags, "http-header-forward-pattern", "http-restricted-api"),
@@ -172,6 +169,15 @@ def _settings(flags: Namespace, addresses: list[Address]) -> Settings:
         sends_views=True,
         **{key: value for key, value in limits.items() if value is not None},
     )
+
+
+def _unless_allowed(flags: Namespace, name: str, addresses: list[Address]) -> str:
+    """Why a feature that is on by default only on loopback is off, or ""."""
+    if (is_allowed := _value(flags, name)) is False:
+        return f"the server was started with --{name}=false"
+    if is_allowed is None and not all(map(_is_loopback, addresses)):
+        return f"a server that listens beyond loopback needs --{name}=true"
+    return ""
 
 
 def _is_loopback(address: Address) -> bool:
@@ -208,17 +214,3 @@ def _keepalive(flags: Namespace) -> KeepaliveSettings:
         ping_strikes=flags.grpc_http2_max_ping_strikes,
         **{field: ms / 1000 for field, ms in times.items() if ms is not None},
     )
-
-
-def _latency_metrics(flags: Namespace) -> bool:
-    wanted = True
-    for setting in flags.metrics_config:
-        key, _, value = setting.partition("=")
-        if key != "counter_latencies":
-            log.warning("--metrics-config=%s is not supported, and is ignored", key)
-            continue
-        try:
-            wanted = boolean(value)
-        except ArgumentTypeError as error:
-            raise UsageError(f"--metrics-config={key}: {error}") from None
-    return wanted

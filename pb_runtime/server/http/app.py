@@ -13,6 +13,8 @@ from pb_runtime.server.http.body import Message, Receive
 from pb_runtime.server.http.exchange import HttpExchange, Send
 from pb_runtime.server.http.generate import generate, generate_stream
 from pb_runtime.server.http.infer import infer
+from pb_runtime.server.http.overview import overview
+from pb_runtime.server.http.profile import profile
 from pb_runtime.server.refusals import expected, shown
 from pb_runtime.wire.cache import bounded_cache
 
@@ -32,6 +34,7 @@ _ROUTES: tuple[tuple[str, str, str, Handler], ...] = (
     ("HEAD", f"{_MODEL}/ready", "health", endpoints.model_ready),
     ("GET", "/v2/models/stats", "statistics", endpoints.statistics),
     ("GET", f"{_MODEL}/stats", "statistics", endpoints.statistics),
+    ("GET", "/v2/overview", "statistics", overview),
     ("GET", "/v2", "metadata", endpoints.server_metadata),
     ("GET", _MODEL, "metadata", endpoints.model_metadata),
     ("GET", f"{_MODEL}/config", "model-config", endpoints.model_config),
@@ -45,6 +48,7 @@ _ROUTES: tuple[tuple[str, str, str, Handler], ...] = (
     ("POST", "/v2/logging", "logging", endpoints.update_log_settings),
     ("GET", "/v2(?:/models/([^/]+))?/trace/setting", "trace", endpoints.trace),
     ("POST", "/v2(?:/models/([^/]+))?/trace/setting", "trace", endpoints.trace),
+    ("POST", "/v2/models/([^/]+)/profile", "trace", profile),
 )
 _LONGEST_PATH = 2048
 

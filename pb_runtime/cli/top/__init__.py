@@ -1,0 +1,11 @@
+import argparse
+
+SUMMARY = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    return None
+
+
+def main(arguments: argparse.Namespace) -> int:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Sampling a live model's Python stacks."""

@@ -1,0 +1,5 @@
+from pb_runtime.server.http.exchange import HttpExchange
+
+
+async def overview(exchange: HttpExchange) -> None:
+    raise NotImplementedError

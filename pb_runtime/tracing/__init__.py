@@ -1,0 +1,1 @@
+"""Following single requests through models, ensemble steps and BLS calls."""

@@ -1,0 +1,2 @@
+def flush(deadline: float) -> None:
+    return None
