@@ -15,6 +15,7 @@ import functools
 import os
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -54,6 +55,10 @@ def pause() -> None:
     if (executor := getattr(joblib, "_executor", None)) is not None:
         executor.shutdown()
         joblib._executor = None
+    for thread in threading.enumerate():
+        # It outlives the progress bar of a load, and takes a lock that a fork could inherit.
+        if type(thread).__module__ == "tqdm._monitor" and (end := getattr(thread, "exit", None)):
+            end()
 
 
 def resume(variables: dict[str, str | None], threads: int, is_chosen: bool) -> None:
