@@ -19,7 +19,7 @@ micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --
 endef
 
 .PHONY: test test-conda test-installs test-clients test-cupy test-gpu test-examples test-ray
-.PHONY: test-monitoring lint demo bench chaos soak fuzz
+.PHONY: test-monitoring test-preload lint demo bench chaos soak fuzz
 
 # A file's tests share their runtimes, so each file stays on one worker.
 # GPUs are hidden, since a model with no instance_group gets an instance on each.
@@ -54,6 +54,10 @@ test-gpu: $(VENV)/.gpu
 
 test-examples: $(VENV)/.examples
 	$(BIN)/python -m pytest -m downloads tests/examples $(ARGS)
+
+# transformers needs an older tokenizers than the other examples do, so it lies apart.
+test-preload: $(VENV)/preload/.installed
+	$(<D)/bin/python -m pytest -m downloads tests/examples/test_preload.py $(ARGS)
 
 test-ray: $(VENV)/.ray
 	sh tests/ray/loopback_only.sh $(BIN)/python -m pytest -m ray tests/ray $(ARGS)
@@ -103,12 +107,18 @@ $(VENV)/clients/.installed: | $(BIN)/python
 	@touch $@
 
 $(VENV)/monitoring/.installed: | $(BIN)/python
-	$(CONDA_CREATE) prometheus
+	$(CONDA_CREATE) prometheus otel-tui
 	@touch $@
 
 $(VENV)/.cupy: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade \
 		--target $(VENV)/cupy cupy-cuda12x
+	@touch $@
+
+$(VENV)/preload/.installed: examples/preload/requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]' \
+		--requirement $< scikit-learn
 	@touch $@
 
 $(VENV)/.gpu: $(VENV)/.dev
@@ -119,7 +129,8 @@ $(VENV)/.ray: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[ray]'
 	@touch $@
 
-$(VENV)/.examples: $(wildcard examples/*/requirements.txt) $(VENV)/.dev
+$(VENV)/.examples: $(filter-out examples/preload/%,$(wildcard examples/*/requirements.txt)) \
+		$(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
 		$(addprefix --requirement=,$(filter %.txt,$^))
 	@touch $@

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypedDict
@@ -16,6 +17,7 @@ from pb_runtime.engine import Engine
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.request import Request
 from pb_runtime.tensors import from_array, from_device
+from pb_runtime.tracing.application import API, join_current_span
 from pb_runtime.wire import device_array, dlpack, dtypes
 from pb_runtime.wire.parameters import Parameters, encode_parameters
 from pb_runtime.wire.structs import SEQUENCE_END, SEQUENCE_START
@@ -61,6 +63,8 @@ def make_request(
     except InferenceError as error:
         error.model = error.model or model
         raise
+    if API in sys.modules:
+        request.trace = join_current_span(request)
     return request, aliased
 
 

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -26,6 +27,10 @@ _RECORD_BYTES = 256  # besides its text
 # A caller does not wait for handlers that took longer than this over their latest record.
 _PROMPT_SECONDS = 0.04
 
+# Where they are known: model, version, instance, request_id and trace_id.
+About = Mapping[str, str]
+_NOTHING: About = {}
+
 
 class Log:
     """Stands in for the `logging` logger of the same name."""
@@ -35,31 +40,36 @@ class Log:
         self.dropped = self.drops_reported = 0
         self.bytes_added = self.bytes_handled = 0
 
-    def info(self, message: str, *arguments: object) -> None:
-        self.add(logging.INFO, message, *arguments)
+    def info(self, message: str, *arguments: object, about: About = _NOTHING) -> None:
+        self.add(logging.INFO, message, *arguments, about=about)
 
-    def warning(self, message: str, *arguments: object) -> None:
-        self.add(logging.WARNING, message, *arguments)
+    def warning(self, message: str, *arguments: object, about: About = _NOTHING) -> None:
+        self.add(logging.WARNING, message, *arguments, about=about)
 
-    def error(self, message: str, *arguments: object, event: str = "") -> None:
-        self.add(logging.ERROR, message, *arguments, event=event)
+    def error(
+        self, message: str, *arguments: object, event: str = "", about: About = _NOTHING
+    ) -> None:
+        self.add(logging.ERROR, message, *arguments, event=event, about=about)
 
     def exception(self, message: str, error: BaseException) -> None:
         """The traceback goes as text, since its frames would pin arena blocks."""
         self.error("%s\n%s", message, "".join(traceback.format_exception(error)).rstrip())
 
-    def add(self, level: int, message: str, *arguments: object, event: str = "") -> None:
-        """`event` becomes the record's `pb_event`, by which our own handlers know its kind."""
+    def add(
+        self, level: int, message: str, *arguments: object, event: str = "", about: About = _NOTHING
+    ) -> None:
+        """The record gets `about` as `pb_about`, and `event`, which is its kind, as `pb_event`."""
         if not self.logger.isEnabledFor(level):
             return
-        size = _RECORD_BYTES + sum(len(str(argument)) for argument in arguments)
+        size = _RECORD_BYTES + sum(len(str(argument)) for argument in (*arguments, *about.values()))
         waiting = self.bytes_added - self.bytes_handled
         if waiting and waiting + size > MOST_WAITING_BYTES:
             self.dropped += 1
             return
         self.bytes_added += size
         busy_logs.add(self)
-        record = _Record(self, level, message, arguments, event, time.time(), self.bytes_added)
+        extra = {key: value for key, value in (("pb_event", event), ("pb_about", about)) if value}
+        record = _Record(self, level, message, arguments, extra, time.time(), self.bytes_added)
         if (writer := _state().writer) is None:  # no runtime is open, so nothing can be held up
             record.handle()
         else:
@@ -72,13 +82,13 @@ class _Record:
     level: int
     message: str
     arguments: tuple[object, ...]
-    event: str
+    extra: Mapping[str, object]
     created: float
     bytes_added: int  # by its logger, up to and including this one
 
     def handle(self) -> None:
         log = self.log
-        self._emit(self.level, self.message, self.arguments, self.event)
+        self._emit(self.level, self.message, self.arguments, self.extra)
         log.bytes_handled = max(log.bytes_handled, self.bytes_added)
         if log.bytes_handled < log.bytes_added:
             return
@@ -88,12 +98,13 @@ class _Record:
         if count := log.dropped - log.drops_reported:
             log.drops_reported += count
             text = "%d log records were dropped, because the log's handlers could not keep up"
-            self._emit(logging.WARNING, text, (count,), "")
+            self._emit(logging.WARNING, text, (count,), {})
 
-    def _emit(self, level: int, message: str, arguments: tuple[object, ...], event: str) -> None:
+    def _emit(
+        self, level: int, message: str, arguments: tuple[object, ...], extra: Mapping[str, object]
+    ) -> None:
         logger = self.log.logger
         try:
-            extra = {"pb_event": event} if event else None
             record = logger.makeRecord(
                 logger.name, level, "", 0, message, arguments, None, None, extra
             )

@@ -24,6 +24,7 @@ class Options:
     in_process: bool = False
     loads_neighbours: bool = False  # a model beside the path is loaded when another needs it
     loads_awake: bool = False  # a model that could start asleep does not
+    logs_output: bool = False  # what stubs print goes to the log
     audit: bool = False  # stubs log what Triton would refuse
     stand_ins: Mapping[str, ModelSource] = field(default_factory=dict)  # these run in process
     queue_limit: int = 100_000  # for a model that sets none of its own

@@ -26,6 +26,7 @@ from dataclasses import dataclass
 from typing import Final, Protocol
 
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.tracing.trace import Trace, shortened, trace_id_in
 from pb_runtime.wire.codec import RequestData, Response
 
 NEW: Final = "NEW"
@@ -116,7 +117,7 @@ class Request(RequestData):
     received_ns: int = 0
     started_ns: int = 0
     batched_with: int = 0  # the size of its batch, once it has started
-    trace: object = None
+    trace: Trace | None = None  # if it is sampled
     step_times: StepTimes | None = None  # if it is an ensemble's
 
     @property
@@ -127,6 +128,18 @@ class Request(RequestData):
     def label(self) -> str:
         """The start of an error message about this request, as Triton's clients know it."""
         return f"[request id: {self.request_id or '<id_unknown>'}] "
+
+    def ids(self) -> dict[str, str]:
+        """Those that it has, for the log."""
+        ids = {
+            "request_id": shortened(self.request_id),
+            "trace_id": trace_id_in(self.trace_context),
+        }
+        return {key: value for key, value in ids.items() if value}
+
+    def follow(self, parent: Trace) -> None:
+        """Become a part of that trace."""
+        self.trace = parent.child(self)
 
     # The way out.
 
@@ -175,6 +188,8 @@ class Request(RequestData):
             self.deliver(response)
 
     def deliver(self, response: Response) -> None:
+        if self.trace is not None:
+            self.trace.add_tensors("TENSOR_BACKEND_OUTPUT", response.outputs)
         if self.gate is not None:
             self.gate.release(self, response)
         sink = self.sink

@@ -21,7 +21,7 @@ from pb_runtime.errors import Code, InferenceError, StubCrashed, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.session import Reply
 from pb_runtime.host.stub import Starter, Stub
-from pb_runtime.log import log
+from pb_runtime.log import About, log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.request import Request
 
@@ -31,6 +31,7 @@ _CRASH_PAUSES = (0, 0, 0, 0.1, 0.2, 0.5, 1)
 _BOOT_PAUSES = (0.25, 0.5, 1, 2, 5, 10)
 # How long a cancelled execute() has to return when its instance stops.
 _CANCEL_GRACE = 2.0
+_MOST_NAMED = 64  # of the requests that a crash has cost
 
 
 class State(enum.Enum):
@@ -81,6 +82,8 @@ class Instance:
         """At every boot, `prepare` readies a stub and returns its capacity."""
         self.model_name = model_name
         self.title = f"model '{model_name}'"
+        self.label = ""  # among those of its model's version
+        self.about: About = {}
         self.template: Instance | None = None  # whose fork each of its stubs is
         self.is_waking = False  # it is a sleeping model's first, and has not been ready yet
         self.has_asked = False  # in this boot, it has asked to load a model or if one is ready
@@ -191,7 +194,11 @@ class Instance:
             stub.call("finalize", max(deadline - time.monotonic(), 0))
         except InferenceError as error:
             log.error(
-                "finalize() of model '%s' failed: %s", self.model_name, error, event="finalize"
+                "finalize() of model '%s' failed: %s",
+                self.model_name,
+                error,
+                event="finalize",
+                about=self.about,
             )
         stub.end(verdict, grace=max(deadline - time.monotonic(), 0))
 
@@ -222,7 +229,9 @@ class Instance:
     def _exited(
         self, error: InferenceError, end_sessions: Callable[[InferenceError], list[Request]]
     ) -> None:
+        stub = self.stub
         self.stub, self.free = None, 0  # first, because failing a request can submit another
+        held = [request for request, _ in stub.session.open.values()] if stub else []
         undelivered = end_sessions(error)
         # A request that no stub lives to mark as received must not go round for ever.
         if self.state is not State.READY or self._crashes >= len(_CRASH_PAUSES):
@@ -231,12 +240,21 @@ class Instance:
         if self.state is not State.READY:
             self.error = self.error or error
             return
-        log.error("%s; restarting it", error.message)
+        self._log_crash(error, [each for each in held if each.batch_size and each.done])
         self.state, self.error = State.STARTING, error
         self.restarts += 1
         self._crashes += 1
         self.listener.instance_lost(self, error, [r for r in undelivered if not r.done])
         self._boot_after(_CRASH_PAUSES[min(self._crashes, len(_CRASH_PAUSES)) - 1])
+
+    def _log_crash(self, error: InferenceError, lost: list[Request]) -> None:
+        names = [ids for request in lost[:_MOST_NAMED] if (ids := request.ids())]
+        held = f". It held {len(lost)} request{'s' * (len(lost) > 1)}" if lost else ""
+        if names:
+            held += ": " + ", ".join(repr(next(iter(ids.values()))) for ids in names)
+            held += ", ..." * (len(names) < len(lost))
+        about = {**self.about, **(lost[0].ids() if len(lost) == 1 else {})}
+        log.error("%s; restarting it%s", error.message, held, about=about)
 
     def _boot_after(self, pause: float) -> None:
         if self._stopping.is_set():
@@ -267,7 +285,7 @@ class Instance:
     def _fail(self, error: InferenceError) -> None:
         if not self._stopping.is_set():
             if self.state is not State.FAILED:
-                log.error("%s cannot %s: %s", self.title, self.boot_verb, error)
+                log.error("%s cannot %s: %s", self.title, self.boot_verb, error, about=self.about)
             self.state, self.error = State.FAILED, error
             self.listener.instance_changed(self)
             self._reactor.conditions.review()

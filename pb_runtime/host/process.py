@@ -23,6 +23,7 @@ from pathlib import Path
 from pb_runtime import linux
 from pb_runtime.host.channel import socket_pair
 from pb_runtime.host.descendants import Descendants
+from pb_runtime.host.output import OnLine, OutputReader
 from pb_runtime.host.thread import StubThread
 from pb_runtime.wire.structs import WIRE_VERSION
 
@@ -35,6 +36,7 @@ _PACKAGES = (
     "msgpack",
 )
 _MOST_LAST_WORDS = 64 * 1024
+_OUTPUT_SECONDS = 0.2  # a child that has escaped may keep the pipe open
 # pb_stub/boot.py has faulthandler write every thread's stack on it, and then die.
 _TRACE_SIGNAL = signal.SIGRTMAX - 2
 
@@ -45,13 +47,14 @@ class Interpreter:
     environment: dict[str, str | None] = field(default_factory=dict)  # None hides the host's
     in_process: bool = False
     sources: int = -1  # the descriptor of the file that keeps the model's Python sources
+    on_line: OnLine | None = None  # without it, the stub prints where the host does
 
     def start(self) -> Process | StubThread:
         return StubThread(self.sources) if self.in_process else Child(self)
 
 
 class Process(ABC):
-    def __init__(self) -> None:
+    def __init__(self, on_line: OnLine | None) -> None:
         self.exit_fd = -1  # it turns readable when the process has exited
         self._is_reaped = False
         with ExitStack() as ours, ExitStack() as theirs:
@@ -64,8 +67,13 @@ class Process(ABC):
             self._last_words = linux.memfd_create("pb-last-words")
             ours.callback(os.close, self._last_words)
 
+            self._output = output = None
+            if on_line is not None:
+                self._output = OutputReader(on_line)
+                theirs.callback(os.close, output := self._output.writable)
+
             doors = (doorbell.fileno(), fork_socket.fileno())
-            self.pid = self._start((*doors, lifeline, self._last_words))
+            self.pid = self._start((*doors, lifeline, self._last_words), output)
             self._descendants = Descendants(self.pid)
             try:
                 self.exit_fd = self._watch_exit()
@@ -79,7 +87,7 @@ class Process(ABC):
     def has_exited(self) -> bool: ...
 
     @abstractmethod
-    def _start(self, fds: tuple[int, ...]) -> int:
+    def _start(self, fds: tuple[int, ...], output: int | None) -> int:
         """Block until a process has these descriptors, and return its pid."""
 
     @abstractmethod
@@ -136,6 +144,11 @@ class Process(ABC):
         """A process that has exited needs nothing that it was lent."""
         return None
 
+    def await_output(self) -> None:
+        """Block until what the exited process has printed is in the log."""
+        if self._output is not None:
+            self._output.join(_OUTPUT_SECONDS)
+
     def last_words(self) -> str:
         """What faulthandler wrote: the Python stack at a native crash."""
         return os.pread(self._last_words, _MOST_LAST_WORDS, 0).decode(errors="replace")
@@ -149,7 +162,7 @@ class Child(Process):
 
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
-        super().__init__()
+        super().__init__(interpreter.on_line)
 
     def has_exited(self) -> bool:
         try:
@@ -157,13 +170,15 @@ class Child(Process):
         except ChildProcessError:  # the application ignores SIGCHLD, or has reaped it
             return True
 
-    def _start(self, fds: tuple[int, ...]) -> int:
+    def _start(self, fds: tuple[int, ...], output: int | None) -> int:
         interpreter, paths = self._interpreter, {name: _locate(name) for name in _PACKAGES}
         variables = os.environ | interpreter.environment | {"PB_STUB_PACKAGES": json.dumps(paths)}
         script, fds = str(Path(paths["pb_stub"]).with_name("boot.py")), (*fds, interpreter.sources)
         self._child = subprocess.Popen(
             [interpreter.executable, "-u", script, str(WIRE_VERSION), *map(str, fds)],
             stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
             pass_fds=fds,
             start_new_session=True,
             env={name: value for name, value in variables.items() if value is not None},

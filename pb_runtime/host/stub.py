@@ -183,6 +183,8 @@ class Stub:
                 self.kill()
             if not self.exited.wait(_EXIT_SECONDS):
                 log.error("%s was killed but is stuck in the kernel; not waiting", self.name)
+        if isinstance(self._process, Process):
+            self._process.await_output()
 
     def disown(self) -> None:
         """In a fork of the host: close the copies that would keep the stub alive."""

@@ -20,6 +20,7 @@ from pb_runtime import linux
 from pb_runtime.errors import DeadlineExceeded, InferenceError, StubCrashed, restate
 from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance, State
+from pb_runtime.host.output import OnLine
 from pb_runtime.host.process import Process, readable_after
 from pb_runtime.host.stub import Stub
 from pb_runtime.request import Request
@@ -84,7 +85,8 @@ class Forker:
     """Stands where a plain instance has its interpreter."""
 
     template: Template
-    settings: Mapping[str, Any]  # for the fork's thread pools
+    settings: Mapping[str, Any]  # its title, and those of its thread pools
+    on_line: OnLine | None
     executable: str = "a fork of its template"
 
     def start(self) -> Fork:
@@ -94,14 +96,15 @@ class Forker:
 class Fork(Process):
     def __init__(self, forker: Forker) -> None:
         self._forker = forker
-        super().__init__()
+        super().__init__(forker.on_line)
 
     def has_exited(self) -> bool:
         exit_watch = select.poll()
         exit_watch.register(self.exit_fd, select.POLLIN)
         return bool(exit_watch.poll(0))
 
-    def _start(self, fds: tuple[int, ...]) -> int:
+    def _start(self, fds: tuple[int, ...], output: int | None) -> int:
+        fds += () if output is None else (output,)
         pid, self._parent = self._forker.template.fork(fds, self._forker.settings)
         self._start_time = linux.start_time(pid)
         return pid

@@ -137,7 +137,9 @@ class Catalog(Router):
             entry.error = restate(error, message, entry.name)
             if not self._closed:
                 outcome = "\nThe model as it was before goes on serving." if entry.latest else ""
-                log.error("%s%s", restate(entry.error), outcome, event="load")
+                log.error(
+                    "%s%s", restate(entry.error), outcome, event="load", about={"model": entry.name}
+                )
             raise restate(entry.error) from None
         finally:
             self._end_load(entry)
@@ -199,7 +201,8 @@ class Catalog(Router):
             self._stop(models, time.monotonic() + STOP_SECONDS)
             entry.booting, entry.steps = [], old_steps
             raise
-        log.info("loaded model '%s', version %s", entry.name, ", ".join(map(str, entry.versions)))
+        versions = ", ".join(map(str, entry.versions))
+        log.info("loaded model '%s', version %s", entry.name, versions, about={"model": entry.name})
         if old:
             in_background(partial(self._retire, entry, old, None))
 

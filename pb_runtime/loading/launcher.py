@@ -26,7 +26,7 @@ from pb_runtime.loading.pool_plan import Place, PoolPlan
 from pb_runtime.loading.recycling import Handover
 from pb_runtime.loading.services import CatalogView, ModelServices
 from pb_runtime.loading.warmup import warm_up
-from pb_runtime.log import log
+from pb_runtime.log import About, log, model_log
 from pb_runtime.models.model import Model
 from pb_runtime.options import count_option, seconds_option
 from pb_runtime.scheduling.pool import FINALIZE_SECONDS
@@ -119,18 +119,21 @@ class Launcher:
         if self._model.closed:
             raise self._model.stopped_error()
         template = None
-        starter: Starter = self._with(plan.threads.variables)
+        label = plan.arguments(self._model, place)["model_instance_name"]
+        starter: Starter
+        starter = own = self._interpreter_for(label, plan.threads.variables)
         if plan.preload and not self._interpreter.in_process:
             template = self._template_for(plan, place)
             usual = {**os.environ, **self._interpreter.environment, **plan.threads.variables}
             settings = {
+                "title": own.environment["PB_STUB_TITLE"],
                 "variables": {name: usual.get(name) for name in plan.threads.for_template()},
                 "threads": plan.threads.count,
                 "is_chosen": plan.threads.is_chosen,
             }
-            starter = Forker(template, settings)
+            starter = Forker(template, settings, own.on_line)
         instance = Instance(self._model.name, self._services, starter, self._prepare)
-        instance.template = template
+        instance.template, instance.label, instance.about = template, label, self._about(label)
         self._plans[instance] = plan, place
         self._model.pool.add(instance)
         self._watch(instance, self._limits)
@@ -141,16 +144,27 @@ class Launcher:
         kind = plan.config["instance_group"][place[0]]["kind"]
         key = (kind, str(place[2])) if plan.preload == "initialize" else ()
         if key not in self._templates:
-            starter = self._with(plan.threads.for_template() | {"PB_STUB_TEMPLATE": "1"})
+            label = f"template_gpu{place[2]}" if key[:1] == ("KIND_GPU",) else "template"
+            variables = plan.threads.for_template() | {"PB_STUB_TEMPLATE": "1"}
+            starter = self._interpreter_for(label, variables)
             template = Template(self._model.name, self._services, starter, self._prepare_template)
+            template.label, template.about = label, self._about(label)
             self._templates[key] = template
             self._plans[template] = plan, place
             self._model.pool.templates.append(template)
             self._watch(template, Limits(self._limits.load_seconds))
         return self._templates[key]
 
-    def _with(self, variables: dict[str, str]) -> Interpreter:
-        return replace(self._interpreter, environment=self._interpreter.environment | variables)
+    def _about(self, label: str) -> About:
+        return {"model": self._model.name, "version": str(self._model.version), "instance": label}
+
+    def _interpreter_for(self, label: str, variables: dict[str, str]) -> Interpreter:
+        model, usual, on_line = self._model, self._interpreter, None
+        variables = variables | {"PB_STUB_TITLE": f"pb-stub {model.name}/{model.version} {label}"}
+        if self._catalog.options.logs_output:
+            variables["PB_STUB_LOGS"] = "1"
+            on_line = partial(model_log(model.name).info, "%s", about=self._about(label))
+        return replace(usual, environment=usual.environment | variables, on_line=on_line)
 
     def _watch(self, instance: Instance, limits: Limits) -> None:
         # A thread cannot be killed, and may be standing at a breakpoint.
@@ -163,7 +177,9 @@ class Launcher:
                 new = self._add(*self._plans[old])
                 Handover(self._reactor, self._model.pool, old, new, partial(self._forget, old))
                 message = "model '%s' holds %d MB, more than its PB_MAX_RSS_MB"
-                log.warning(f"{message}; replacing its process", old.model_name, size >> 20)
+                log.warning(
+                    f"{message}; replacing its process", old.model_name, size >> 20, about=old.about
+                )
 
     # Booting. These block.
 

@@ -26,7 +26,7 @@ from pb_runtime.wire.structs import WireError
 
 # What a stub may ask for, with each argument's type. Anything else is a corrupt message.
 _SERVICES: dict[str, dict[str, Any]] = {
-    "log": {"level": int, "message": str},
+    "log": {"level": int, "message": str, "token": int},
     "audit": {"finding": str},
     "metric_family": {"name": str, "description": str, "kind": str},
     "metric": {"name": str, "labels": dict[str, str], "bounds": list[float]},
@@ -67,10 +67,9 @@ class ModelServices:
         self.executed: Callable[[Batch], None] = model.count_batch
         self._catalog = catalog
         self._model = model
-        log = model_log(model.name)
+        self._log = log = model_log(model.name)
         metrics = catalog.metrics
         self._immediate: dict[str, Callable[..., Any]] = {
-            "log": lambda level, message: log.add(level, "%s", message),
             "audit": lambda finding: log.add(logging.INFO, "%s", finding, event="audit"),
             "metric_family": partial(metrics.add_family, model),
             "metric": partial(metrics.add_series, model),
@@ -102,7 +101,10 @@ class ModelServices:
             raise WireError(f"there is no service {method!r} that takes {sorted(arguments)}")
         if not all(_is_a(arguments[name], kind) for name, kind in types.items()):
             raise WireError(f"an argument of the service {method!r} has the wrong type")
-        if method in self._immediate:
+        if method == "log":
+            self._add_to_log(instance, **arguments)
+            reply(None)
+        elif method in self._immediate:
             try:
                 reply(self._immediate[method](**arguments))
             except InferenceError as error:
@@ -116,6 +118,13 @@ class ModelServices:
                 in_background(partial(self._reply_later, job, reply))
             except InferenceError as error:
                 reply(error)
+
+    def _add_to_log(self, instance: Instance, level: int, message: str, token: int) -> None:
+        """`token` is that of the request that the model was working on, or 0."""
+        about = instance.about
+        if instance.stub is not None and (found := instance.stub.session.open.get(token)):
+            about = {**about, **found[0].ids()}
+        self._log.add(level, "%s", message, about=about)
 
     def _reply_later(self, job: Callable[[], Any], reply: Reply) -> None:
         try:

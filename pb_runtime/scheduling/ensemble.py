@@ -210,6 +210,8 @@ class Run:
         )
         try:
             router.find(step.model_name, step.model_version).adapt(child.inputs)
+            if parent.trace is not None:
+                child.follow(parent.trace)
             router.submit(child)
         except InferenceError as error:
             child.fail(restate(error))

@@ -12,7 +12,7 @@ from pb_runtime.errors import Code, InferenceError, NotInRepository
 from pb_runtime.server.core import Core, in_thread
 from pb_runtime.server.cuda_region import CudaRegion
 from pb_runtime.server.plan import parse_version
-from pb_runtime.server.refusals import invalid
+from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.snapshots import Declared, ModelSnapshot, VersionSnapshot
 
 Document = dict[str, Any]
@@ -20,7 +20,7 @@ Document = dict[str, Any]
 _EXTENSIONS = (
     *("classification", "sequence", "model_repository", "model_repository(unload_dependents)"),
     *("schedule_policy", "model_configuration", "system_shared_memory", "cuda_shared_memory"),
-    *("binary_tensor_data", "parameters", "statistics", "logging"),
+    *("binary_tensor_data", "parameters", "statistics", "trace", "logging"),
 )
 _version = cache(partial(version_of, "pb-runtime"))
 
@@ -206,12 +206,14 @@ def log_settings(core: Core, changes: Mapping[str, Any]) -> Document:
     return dict(core.logs.settings)
 
 
-def no_tracing() -> InferenceError:
-    return InferenceError(
-        "the server does not support tracing; a request's W3C trace context reaches the model"
-        " as request.trace().get_context()",
-        Code.UNSUPPORTED,
-    )
+def trace_settings(core: Core, model: str, changes: Mapping[str, Any]) -> Document:
+    """The server's, if `model` is ""."""
+    if core.tracer is None:
+        message = "tracing belongs to the application that this server is mounted in"
+        raise InferenceError(message, Code.UNSUPPORTED)
+    if model and not any(each.versions for each in core.engine.snapshot(model).values()):
+        raise invalid(f"Request for unknown model : {shown(model)}")
+    return core.tracer.update(model, changes)
 
 
 def register_cuda(core: Core, name: str, raw_handle: bytes, device_id: int, byte_size: int) -> None:

@@ -18,13 +18,19 @@ from pb_runtime.snapshots import ModelInfo
 
 if TYPE_CHECKING:
     from pb_runtime.server.logs import Logs
+    from pb_runtime.server.tracer import Tracer
 
 T = TypeVar("T")
 
 
 class Core:
     def __init__(
-        self, engine: Engine, settings: Settings, owner: object = None, logs: Logs | None = None
+        self,
+        engine: Engine,
+        settings: Settings,
+        owner: object = None,
+        logs: Logs | None = None,
+        tracer: Tracer | None = None,
     ) -> None:
         self.engine = engine
         self.settings = settings
@@ -33,6 +39,7 @@ class Core:
             "shared-memory" in {**settings.http.restricted, **settings.grpc.restricted},
         )
         self.logs = logs  # None where logging belongs to someone else's app
+        self.tracer = tracer  # and the same for tracing
         self.stopping = asyncio.Event()
         self.declined: set[str] = set()  # models that a client asked for, and was refused
         self.dropped_connections = Counter(descriptors=0, stalled=0, protocol=0)  # by reason

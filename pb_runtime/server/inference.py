@@ -18,13 +18,12 @@ from pb_runtime.server.refusals import invalid, shown
 from pb_runtime.server.regions import Region
 from pb_runtime.server.steps import MANY, PIECE, SMALL_COPY, copied, pause
 from pb_runtime.server.tensors import blank, reserve
+from pb_runtime.server.traced import Traced
 from pb_runtime.server.values import check_strings
 from pb_runtime.tensors import from_bytes, move_to_cpu
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.parameters import encode_parameters
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
-
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-\S{2,}")
 
 
 async def fetch(core: Core, spec: Input) -> WireTensor:
@@ -55,13 +54,6 @@ async def _from_pieces(arena: Arena, spec: Input, pieces: Iterator[bytes]) -> Wi
         at += len(piece)
         await pause()
     return tensor or WireTensor(spec.name, spec.dtype, spec.shape, spec.nbytes, bytes(room))
-
-
-def add_trace_context(request: Request, parent: str, state: str) -> None:
-    """As the W3C says, a malformed `traceparent` is ignored."""
-    if _TRACEPARENT.fullmatch(parent):
-        context = {"traceparent": parent} | ({"tracestate": state} if state else {})
-        request.trace_context = encode_parameters(context)
 
 
 def forwarded(
@@ -103,9 +95,12 @@ async def make_request(
 class Inference:
     """Wait for `call`, then `take`, until a response is the last; or else close `call`."""
 
-    __slots__ = ("_core", "_model", "_regions", "call", "plan", "request")
+    __slots__ = ("_core", "_model", "_regions", "call", "plan", "request", "traced")
 
-    def __init__(self, core: Core, plan: RequestPlan, request: Request, face: str) -> None:
+    def __init__(
+        self, core: Core, plan: RequestPlan, request: Request, face: str, traced: Traced | None
+    ) -> None:
+        self.traced = traced
         self._core = core
         self.plan = plan
         self.request = request
@@ -135,6 +130,8 @@ class Inference:
                         await self._leave_gpu(tensor)
         except InferenceError as error:
             response.outputs, response.error = [], restate(error)
+        if self.traced is not None:
+            self.traced.reply(response.error)
         return response
 
     async def _leave_gpu(self, tensor: WireTensor) -> None:

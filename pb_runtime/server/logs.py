@@ -6,18 +6,21 @@ indented, so nothing that a client sends can pass for a record of its own.
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import sys
 import time
 from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
 
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.log import About
 from pb_runtime.server.plan import switch, whole
 from pb_runtime.server.refusals import invalid, shown
 
-FORMATS = ("default", "ISO8601")
+FORMATS = ("default", "ISO8601", "json")
 
 _MOST_EARLIER = 64
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
@@ -40,6 +43,7 @@ class Logs(logging.Formatter):
         handler.setFormatter(self)
         handler.addFilter(self._wanted)
         logging.getLogger().addHandler(handler)
+        logging.captureWarnings(True)
         self.update(settings)
 
     def update(self, changes: Mapping[str, Any]) -> None:
@@ -63,11 +67,17 @@ class Logs(logging.Formatter):
         logging.getLogger("pb_runtime").setLevel(logging.DEBUG if verbose else logging.INFO)
 
     def format(self, record: logging.LogRecord) -> str:
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], super().format(record))
+        text, about = super().format(record), getattr(record, "pb_about", {})
+        if (form := self._settings_for(record)["log_format"]) == "json":
+            return _as_json(record, text, about)
+        if ids := [f"{key}={about[key]!r}" for key in ("request_id", "trace_id") if key in about]:
+            first, newline, rest = text.partition("\n")
+            text = f"{first} [{' '.join(ids)}]{newline}{rest}"
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
         text = text.replace("\n", "\n    ")
         level = record.levelname[0] if record.levelno >= logging.INFO else "I"
         when = time.gmtime(record.created)
-        if self._settings_for(record)["log_format"] == "ISO8601":
+        if form == "ISO8601":
             stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', when)} {level}"
         else:
             micros = int(record.created % 1 * 1e6)
@@ -86,3 +96,10 @@ class Logs(logging.Formatter):
         if record.levelno >= logging.WARNING:
             return bool(settings["log_warning"])
         return record.levelno < logging.INFO or bool(settings["log_info"])
+
+
+def _as_json(record: logging.LogRecord, text: str, about: About) -> str:
+    when = datetime.fromtimestamp(record.created, timezone.utc)
+    stamp = when.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    line = {"time": stamp, "level": record.levelname, "logger": record.name, "message": text}
+    return json.dumps(line | dict(about))

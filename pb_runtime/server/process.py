@@ -35,6 +35,7 @@ from pb_runtime.server.metrics import MetricSettings
 from pb_runtime.server.ports import Address, Port
 from pb_runtime.server.refusals import log, text_of
 from pb_runtime.server.settings import Settings
+from pb_runtime.server.tracer import Tracer, TraceSettings
 
 # Shares of the exit timeout: when requests have had their time, and when the models have.
 _DRAINED, _CLOSED, _FLUSHED = 0.7, 0.8, 0.85
@@ -56,6 +57,7 @@ class Launch:
     http_tls: ssl.SSLContext | None
     grpc_tls: ssl.SSLContext | None
     metric_settings: MetricSettings
+    trace_settings: TraceSettings
     exit_on_error: bool
     exit_seconds: float
 
@@ -65,7 +67,8 @@ def serve(launch: Launch, logs: Logs) -> int:
     keep_while_busy()
     raise_descriptor_limit()
     engine = Engine(launch.roots, launch.arena_limit, launch.options)
-    return uvloop.run(_Process(Core(engine, launch.settings, logs=logs), launch).run())
+    core = Core(engine, launch.settings, logs=logs, tracer=Tracer(launch.trace_settings))
+    return uvloop.run(_Process(core, launch).run())
 
 
 class _Process:
@@ -167,3 +170,5 @@ class _Process:
         # This fails what is still open, which the ports are still there to report.
         await in_thread(partial(self._core.engine.close, until(_CLOSED)))
         await asyncio.wait([drained], timeout=until(1))
+        if self._core.tracer is not None:
+            await in_thread(partial(self._core.tracer.close, time.monotonic() + until(_GONE)))

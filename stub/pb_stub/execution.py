@@ -29,7 +29,15 @@ _SHORT_TEXT = 1000
 
 
 class Execution:
-    __slots__ = ("_answers", "_instance", "_link", "_requests", "_started", "open_requests")
+    __slots__ = (
+        "_answers",
+        "_instance",
+        "_link",
+        "_requests",
+        "_started",
+        "only_token",
+        "open_requests",
+    )
 
     def __init__(self, instance: InstanceState, message: bytes, handle: int) -> None:
         self._instance = instance
@@ -58,6 +66,7 @@ class Execution:
             self.open_requests.append(request)
             self._requests.append(InferenceRequest._received(head, record, inputs, request))
             offset += head.size
+        self.only_token = token if len(self._requests) == 1 else 0  # whose lines the model logs
 
     def take_requests(self) -> list[InferenceRequest]:
         """Hand the requests over: a reference kept here would turn every move into a copy."""
@@ -98,7 +107,7 @@ class Execution:
         prefix = f"Failed to process the request(s) for model '{self._instance.name}', message: "
         error = failures.describe(exception, prefix)
         leave_if_broken(self._link, error)
-        failures.log(self._link, error)
+        failures.log(self._link, error, self.only_token)
         self._answers = [Answer(request, error, True) for request in self.open_requests]
         for request in self.open_requests:
             request.release_flags = 0

@@ -46,8 +46,8 @@ def describe(exception: BaseException, prefix: str) -> InferenceError:
     return InferenceError(prefix + summary, traceback=text)
 
 
-def log(link: Link, error: InferenceError) -> None:
+def log(link: Link, error: InferenceError, token: int = 0) -> None:
     """Put an error in the model's log, with its traceback."""
-    record = {"level": logging.ERROR, "message": str(error)}
+    record = {"level": logging.ERROR, "message": str(error), "token": token}
     with suppress(InferenceError):  # it is too large for a full arena
         link.post(doorbell.CALL, doorbell.pack_call("log", record))

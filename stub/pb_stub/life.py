@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, NoReturn, TypeVar
 
-from pb_stub import last_words
+from pb_stub import appearance, last_words
 from pb_stub.link import Link
 from pb_stub.loader import load_model
 from pb_stub.sources import Sources
@@ -37,6 +37,9 @@ def connect(descriptors: Descriptors) -> tuple[Link, socket.socket]:
 def make_worker(kind: type[AnyWorker], descriptors: Descriptors) -> AnyWorker:
     link, fork_socket = connect(descriptors)
     _host.install(host := StubHost(link, fork_socket))
+    appearance.retitle(os.environ.pop("PB_STUB_TITLE", "pb-stub"))
+    if os.environ.pop("PB_STUB_LOGS", ""):
+        appearance.forward_logging(host)
     os.register_at_fork(after_in_child=partial(last_words.write_to, 2))
     os.register_at_fork(after_in_child=host.after_fork)
     sources = Sources(descriptors.sources)

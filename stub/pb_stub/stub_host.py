@@ -40,8 +40,15 @@ class StubHost(Host):
         return self.directory
 
     def log(self, level: int, message: str) -> None:
+        execution = current_execution.get() or self.only_execution
+        token = execution.only_token if execution else 0
         with suppress(InferenceError):  # a record too large for a full arena
-            self.notify("log", level=level, message=message)
+            self.notify("log", level=level, message=message, token=token)
+
+    @property
+    def is_connected(self) -> bool:
+        """A child that the model has forked is not, until it needs to be."""
+        return self._connection is not None
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize

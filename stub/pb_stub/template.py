@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.gpu.started import has_started_cuda
-from pb_stub import loader, thread_pools
+from pb_stub import appearance, loader, thread_pools
 from pb_stub.life import Descriptors, connect, make_worker, serve_and_exit
 from pb_stub.worker import Worker
 
@@ -58,13 +58,16 @@ class TemplateWorker(Worker):
                 f"the model has started CUDA, which does not survive a fork; {advice}",
                 Code.INVALID_ARG,
             )
+        thread_pools.pause()
         gc.collect()
         gc.freeze()  # or each fork's collector would write to the pages that they share
         others = (each for each in threading.enumerate() if each is not threading.current_thread())
         return [thread.name for thread in others if not thread.name.startswith("pb-")]
 
-    def _on_fork(self, variables: dict[str, str | None], threads: int, is_chosen: bool) -> int:
-        """Returns the pid. The arguments are those of `thread_pools.resume`."""
+    def _on_fork(
+        self, title: str, variables: dict[str, str | None], threads: int, is_chosen: bool
+    ) -> int:
+        """Returns the pid. The later arguments are those of `thread_pools.resume`."""
         with socket.socket(fileno=os.dup(self.descriptors.fork_socket)) as from_host:
             _, fds, _, _ = socket.recv_fds(from_host, 1, len(Descriptors._fields))
         try:
@@ -74,7 +77,7 @@ class TemplateWorker(Worker):
                 pid = os.fork()
             if not pid:
                 resume = partial(thread_pools.resume, variables, threads, is_chosen)
-                serve_and_exit(partial(self._become_instance, fds, resume))
+                serve_and_exit(partial(self._become_instance, title, fds, resume))
             return pid
         finally:
             for fd in fds:
@@ -88,11 +91,16 @@ class TemplateWorker(Worker):
                     continue
             self._unreaped -= {each}
 
-    def _become_instance(self, fds: list[int], resume: Callable[[], None]) -> Worker:
+    def _become_instance(self, title: str, fds: list[int], resume: Callable[[], None]) -> Worker:
         os.setsid()
         own = Descriptors(fds[0], fds[1], fds[2], fds[3], self.descriptors.sources)
         for fd in fds:
             os.set_inheritable(fd, False)
+        appearance.retitle(title)
+        for output in fds[4:]:  # if the host reads what its stubs print
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(output)
         self.attach(own.lifeline, own.last_words)
         os.close(self.descriptors.lifeline)
         os.close(self.descriptors.last_words)

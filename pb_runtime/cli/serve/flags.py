@@ -18,12 +18,12 @@ IGNORED = (
     *("allow-sagemaker", "sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"),
     *("sagemaker-thread-count", "allow-vertex-ai", "vertex-ai-port", "vertex-ai-thread-count"),
     *("vertex-ai-default-model", "allow-gpu-metrics"),
-    *("trace-config", "trace-file", "trace-level", "trace-rate", "trace-count"),
-    *("trace-log-frequency", "repoagent-directory", "cache-config", "cache-directory"),
+    *("repoagent-directory", "cache-config", "cache-directory"),
     *("response-cache-byte-size", "rate-limit", "rate-limit-resource", "host-policy"),
     *("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size", "cuda-virtual-address-size"),
     *("min-supported-compute-capability", "buffer-manager-thread-count", "model-load-gpu-limit"),
 )
+OLD_TRACE_FLAGS = ("file", "level", "rate", "count", "log-frequency")
 COMPRESSION_LEVELS = {"none": 0, "low": 1, "medium": 3, "high": 6}  # zlib's
 # Each flag's field of KeepaliveSettings. Its times are in milliseconds.
 KEEPALIVE_TIMES = {
@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_endpoints(parser.add_argument_group("endpoints").add_argument)
     _add_security(parser.add_argument_group("security").add_argument)
     _add_limits(parser.add_argument_group("limits").add_argument)
-    _add_logging(parser.add_argument_group("logging").add_argument)
+    _add_logging(parser.add_argument_group("logs and traces").add_argument)
     for name in IGNORED:
         parser.add_argument(f"--{name}", help=argparse.SUPPRESS)
     parser.add_argument(
@@ -210,8 +210,11 @@ def _add_logging(add: Any) -> None:
     add("--log-verbose", type=verbosity, nargs="?", const=1, default=0, metavar="N")
     for name in ("info", "warning", "error"):
         add(f"--log-{name}", **_switch(True), help="default: true")
-    add("--log-format", choices=("default", "ISO8601"), default="default")
+    add("--log-format", choices=("default", "ISO8601", "json"), default="default")
     add("--log-file", default="", metavar="FILE", help="in place of stderr")
+    add("--trace-config", **_repeated("[MODE,]KEY=VALUE"), help="tracing, as in tritonserver")
+    for key in OLD_TRACE_FLAGS:
+        add(f"--trace-{key}", **_repeated("VALUE"), help=argparse.SUPPRESS)
 
 
 def verbosity(text: str) -> int:

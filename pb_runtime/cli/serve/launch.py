@@ -17,6 +17,7 @@ from pb_runtime.cli.serve import tls
 from pb_runtime.cli.serve.flags import COMPRESSION_LEVELS, IGNORED, KEEPALIVE_TIMES
 from pb_runtime.cli.serve.metric_flags import metric_settings
 from pb_runtime.cli.serve.patterns import header_pattern
+from pb_runtime.cli.serve.trace_flags import trace_settings
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.options import Options, check_model_options
 from pb_runtime.repository.discovery import absolute
@@ -60,6 +61,7 @@ def from_flags(flags: Namespace) -> Launch:
         http_tls=tls.for_http(flags),
         grpc_tls=tls.for_grpc(flags),
         metric_settings=metric_settings(flags),
+        trace_settings=trace_settings(flags),
         exit_on_error=flags.exit_on_error,
         exit_seconds=flags.exit_timeout_secs,
     )
@@ -102,6 +104,7 @@ def _options(flags: Namespace) -> Options:
     return Options(
         cpu_fallback=flags.cpu_fallback,
         strict=flags.strict,
+        logs_output=True,
         memory_limit=flags.memory_limit,
         loads_at_once=flags.model_load_thread_count,
         model_options=_model_options(flags.model_option),

@@ -112,4 +112,10 @@ async def log_settings(core: Core, request: Any) -> Document:
 
 
 async def trace(core: Core, request: Any) -> Document:
-    raise admin.no_tracing()
+    changes = {
+        key: (list(each.value) if key == "trace_level" else each.value[0]) if each.value else None
+        for key, each in request.settings.items()
+    }
+    values = admin.trace_settings(core, request.model_name, changes)
+    lists = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+    return {"settings": {key: {"value": value} for key, value in lists.items()}}

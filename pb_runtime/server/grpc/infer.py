@@ -17,9 +17,10 @@ from pb_runtime.server.grpc.inbox import Message
 from pb_runtime.server.grpc.messages import InferReader
 from pb_runtime.server.grpc.responses import encode, encode_error
 from pb_runtime.server.grpc.rpc import Rpc
-from pb_runtime.server.inference import Inference, add_trace_context, forwarded
+from pb_runtime.server.inference import Inference, forwarded
 from pb_runtime.server.plan import RequestPlan
 from pb_runtime.server.refusals import OverLimit, expected
+from pb_runtime.server.traced import trace_request
 
 _READ_IN_A_TURN = 64  # requests of one stream
 # Beyond this many open requests, a stream is not read until one of them ends.
@@ -29,29 +30,43 @@ _MOST_OPEN = 10_000
 async def infer(core: Core, rpc: Rpc) -> None:
     if rpc.is_short_of_room():
         await rpc.wait_for_room()
-    inference = _start(core, rpc, *await InferReader().read(core, await rpc.read_one()), False)
-    rpc.link.count_inference(1, inference.plan.input_bytes)
+    message, reader = await rpc.read_one(), InferReader()
+    inference = _start(core, rpc, reader, *await reader.read(core, message), False)
+    del message
     try:
         await core.engine.wait_async(inference.call)
-    except BaseException:
-        inference.call.close()
-        raise
+        response = await inference.take()
+        if response.error is not None:
+            raise restate(response.error)
+        await rpc.send(encode(inference, response))
     finally:
-        rpc.link.count_inference(-1, inference.plan.input_bytes)
-    response = await inference.take()
-    if response.error is not None:
-        raise restate(response.error)
-    await rpc.send(encode(inference, response))
+        _finish(rpc, inference)
 
 
-def _start(core: Core, rpc: Rpc, plan: RequestPlan, request: Request, streamed: bool) -> Inference:
+def _start(
+    core: Core, rpc: Rpc, reader: InferReader, plan: RequestPlan, request: Request, streamed: bool
+) -> Inference:
     request.is_decoupled = streamed
-    if (parent := rpc.headers.get(b"traceparent")) is not None:
-        state = rpc.headers.get(b"tracestate", b"")
-        add_trace_context(request, parent.decode("latin-1"), state.decode("latin-1"))
     if pattern := core.settings.grpc.forward:
         request.parameters = forwarded(plan, pattern, rpc.metadata())
-    return Inference(core, plan, request, "ModelInfer RPC")
+    traced = trace_request(core.tracer, request, "GRPC", rpc.headers, reader.began_ns)
+    try:
+        inference = Inference(core, plan, request, "ModelInfer RPC", traced)
+    except InferenceError as error:
+        if traced is not None:
+            traced.reply(error)
+            traced.end()
+        raise
+    rpc.link.count_inference(1, plan.input_bytes)
+    return inference
+
+
+def _finish(rpc: Rpc, inference: Inference) -> None:
+    rpc.link.count_inference(-1, inference.plan.input_bytes)
+    if inference.call.ready or not inference.request.done:
+        inference.call.close()
+    if inference.traced is not None:
+        inference.traced.end()
 
 
 async def stream_infer(core: Core, rpc: Rpc) -> None:
@@ -110,11 +125,10 @@ class _CallStream:
         core, reader, before = self._core, InferReader(), self._last_in_order
         inference = refusal = None
         try:
-            inference = _start(core, self._rpc, *await reader.read(core, message), True)
+            inference = _start(core, self._rpc, reader, *await reader.read(core, message), True)
         except Exception as error:
             refusal = restate(expected(error))
         if inference is not None:
-            self._rpc.link.count_inference(1, inference.plan.input_bytes)
             inference.call.share_window(self._rpc.link.backlog)
             job = self._answer(inference, None if inference.request.is_decoupled else before)
         else:
@@ -129,9 +143,7 @@ class _CallStream:
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         if (inference := self._open.pop(task)) is not None:
-            self._rpc.link.count_inference(-1, inference.plan.input_bytes)
-            if inference.call.ready or not inference.call.request.done:
-                inference.call.close()
+            _finish(self._rpc, inference)
         self._room.release()
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self._break(restate(expected(error)))

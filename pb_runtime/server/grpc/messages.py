@@ -7,6 +7,8 @@ Once little of a message is left, which for most is at once, protobuf splits the
 
 from __future__ import annotations
 
+from time import monotonic_ns
+
 from google.protobuf.message import DecodeError
 
 from pb_runtime.request import Request
@@ -30,10 +32,11 @@ _MOST_FIELDS = 100_000
 class InferReader:
     """If `read` fails, `request_id` still says which request did, provided that it had come."""
 
-    __slots__ = ("request_id",)
+    __slots__ = ("began_ns", "request_id")
 
     def __init__(self) -> None:
         self.request_id = ""
+        self.began_ns = monotonic_ns()
 
     async def read(self, core: Core, message: Message) -> tuple[RequestPlan, Request]:
         try:

@@ -22,6 +22,7 @@ Handler = Callable[..., Awaitable[None]]
 
 _MODEL = "/v2/models/([^/]+)(?:/versions/([^/]+))?"
 _REGIONS = "/v2/(system|cuda)sharedmemory"
+_TRACE = "/v2(?:/models/([^/]+))?/trace/setting"
 _ROUTES: tuple[tuple[str, str, str, Handler], ...] = (
     ("POST", f"{_MODEL}/infer", "inference", infer),
     ("POST", f"{_MODEL}/generate", "inference", generate),
@@ -46,8 +47,8 @@ _ROUTES: tuple[tuple[str, str, str, Handler], ...] = (
     ("POST", f"{_REGIONS}(?:/region/([^/]+))?/unregister", "shared-memory", endpoints.unregister),
     ("GET", "/v2/logging", "logging", endpoints.log_settings),
     ("POST", "/v2/logging", "logging", endpoints.update_log_settings),
-    ("GET", "/v2(?:/models/([^/]+))?/trace/setting", "trace", endpoints.trace),
-    ("POST", "/v2(?:/models/([^/]+))?/trace/setting", "trace", endpoints.trace),
+    ("GET", _TRACE, "trace", endpoints.trace_settings),
+    ("POST", _TRACE, "trace", endpoints.update_trace_settings),
     ("POST", "/v2/models/([^/]+)/profile", "trace", profile),
 )
 _LONGEST_PATH = 2048
@@ -77,6 +78,9 @@ class HttpApp:
             await handler(exchange, *arguments)
         except Exception as error:
             await exchange.fail(expected(error))
+        finally:
+            if exchange.traced is not None:
+                exchange.traced.end()
 
 
 @bounded_cache(lambda arguments, route: sum(map(len, arguments)))

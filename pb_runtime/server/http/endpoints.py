@@ -17,6 +17,7 @@ from pb_runtime.server.plan import brief, switch, whole
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.steps import joined, pause
 from pb_runtime.server.system_region import SystemRegion
+from pb_runtime.server.tracer import DEFAULTS
 
 
 async def live(exchange: HttpExchange) -> None:
@@ -117,8 +118,13 @@ async def update_log_settings(exchange: HttpExchange) -> None:
     await exchange.reply_json(admin.log_settings(exchange.core, changes))
 
 
-async def trace(exchange: HttpExchange, *_: str) -> None:
-    raise admin.no_tracing()
+async def trace_settings(exchange: HttpExchange, model: str) -> None:
+    await exchange.reply_json(admin.trace_settings(exchange.core, model, {}))
+
+
+async def update_trace_settings(exchange: HttpExchange, model: str) -> None:
+    changes = await exchange.document("trace_file", *DEFAULTS)
+    await exchange.reply_json(admin.trace_settings(exchange.core, model, changes))
 
 
 async def _decode(what: str, text: str | LongString) -> bytes:

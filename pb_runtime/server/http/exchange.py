@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from time import monotonic_ns
 from typing import Any, TypeVar
 
 import orjson
@@ -18,10 +19,11 @@ from pb_runtime.server.core import Core
 from pb_runtime.server.http import documents
 from pb_runtime.server.http.body import Body, Message, Receive
 from pb_runtime.server.http.disconnects import sweeper_of
-from pb_runtime.server.inference import Inference, add_trace_context, forwarded
+from pb_runtime.server.inference import Inference, forwarded
 from pb_runtime.server.plan import RequestPlan, brief
 from pb_runtime.server.refusals import TooLarge, invalid, shown, text_of
 from pb_runtime.server.steps import pause
+from pb_runtime.server.traced import Traced, trace_request
 
 T = TypeVar("T")
 Send = Callable[[Message], Awaitable[None]]
@@ -43,13 +45,18 @@ _STATUS = {
 
 
 class HttpExchange:
-    __slots__ = ("_receive", "_scope", "_sweeper", "body", "core", "headers", "send")
+    __slots__ = (
+        *("_came_ns", "_receive", "_scope", "_sweeper"),
+        *("body", "core", "headers", "send", "traced"),
+    )
 
     def __init__(self, core: Core, scope: Message, receive: Receive, send: Send) -> None:
         self.core = core
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.body = Body(core, receive)
         self.send = send
+        self.traced: Traced | None = None
+        self._came_ns = monotonic_ns()
         self._scope = scope
         self._receive = receive
 
@@ -96,13 +103,10 @@ class HttpExchange:
 
     def start(self, plan: RequestPlan, request: Request) -> Inference:
         """From now until `finish`, a disconnect cancels the request."""
-        headers = self.headers
-        if b"traceparent" in headers:
-            state = headers.get(b"tracestate", b"").decode("latin-1")
-            add_trace_context(request, headers[b"traceparent"].decode("latin-1"), state)
+        self.traced = trace_request(self.core.tracer, request, "HTTP", self.headers, self._came_ns)
         if pattern := self.core.settings.http.forward:
             request.parameters = forwarded(plan, pattern, self._named_headers(pattern))
-        inference = Inference(self.core, plan, request, "HTTP end point")
+        inference = Inference(self.core, plan, request, "HTTP end point", self.traced)
         self._sweeper = sweeper_of(asyncio.get_running_loop())
         self._sweeper.add(inference.call, self._close_on_disconnect)
         return inference
@@ -155,6 +159,8 @@ class HttpExchange:
 
     async def fail(self, error: InferenceError, status: int = 0) -> None:
         self.core.count_refusal(error)
+        if self.traced is not None:
+            self.traced.reply(error)
         await self.reply(status or status_of(error), [JSON], [error_json(error)])
 
     async def refuse_method(self, allowed: str) -> None:
