@@ -9,13 +9,21 @@ from typing import TYPE_CHECKING, Any
 from pb_runtime.errors import ArenaFull, DeadlineExceeded, InferenceError, StubCrashed
 
 if TYPE_CHECKING:
-    from pb_runtime.runtime import Result, Runtime
+    from pb_runtime.runtime import Profile, Result, Runtime
 
-__all__ = ["ArenaFull", "DeadlineExceeded", "InferenceError", "Result", "Runtime", "StubCrashed"]
+__all__ = [
+    "ArenaFull",
+    "DeadlineExceeded",
+    "InferenceError",
+    "Profile",
+    "Result",
+    "Runtime",
+    "StubCrashed",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("Result", "Runtime"):
+    if name in ("Profile", "Result", "Runtime"):
         from pb_runtime import runtime
 
         return getattr(runtime, name)

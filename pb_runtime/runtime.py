@@ -23,6 +23,7 @@ from pb_runtime.engine import STOP_SECONDS, Engine
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.loop.threads import require_all
 from pb_runtime.options import Options, check_model_options
+from pb_runtime.profiling.report import Profile
 from pb_runtime.repository.discovery import absolute
 from pb_runtime.request import Request
 from pb_runtime.results import AsyncStream, Result, Stream, let_log_catch_up, to_result
@@ -33,7 +34,7 @@ from pb_runtime.wire.tensor import check_empty
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-__all__ = ["Result", "Runtime"]
+__all__ = ["Profile", "Result", "Runtime"]
 
 # How long a load may wait for prompt log handlers to see what it has logged.
 _LOG_SECONDS = 1.0
@@ -196,6 +197,14 @@ class Runtime:
     def status(self) -> dict[str, Any]:
         """The `models`, `arena`, `memory`, `metrics` and `log`, as data that `json` can write."""
         return self._engine.status()
+
+    def profile(self, name: str, seconds: float = 10) -> Profile:
+        """Block for `seconds`, from 0.1 to 300, while a model's Python stacks are sampled.
+
+        It covers every instance, and each step of an ensemble. Requests must come from other
+        threads meanwhile. Print the result for the hottest lines, or `save` its flame graph.
+        """
+        return self._engine.profile(name, seconds)
 
     def close(self, timeout: float = STOP_SECONDS) -> None:
         """Let calls finish, cancel streams, finalize the models and end their processes.

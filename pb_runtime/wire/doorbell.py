@@ -7,6 +7,7 @@ A reply from the host with no message means that the arena had no room for one.
 
 from __future__ import annotations
 
+import signal
 from typing import Any
 
 import msgpack
@@ -44,6 +45,10 @@ NUDGE = 255  # this byte alone, either way: look in the mailbox
 
 MAX_RELEASES = 500
 MAX_DATAGRAM = 4096
+
+# On this signal, a stub's thread writes its own stack to the memfd of this name. It needs no GIL.
+STACK_SIGNAL = signal.SIGRTMAX - 3
+STACK_FILE = "pb-stack"
 
 
 def pack_call(method: str, arguments: dict[str, Any]) -> bytes:

@@ -21,12 +21,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.wire import doorbell
-from pb_stub import failures
+from pb_stub import failures, profiler
 from pb_stub.execution import Execution
 from pb_stub.link import JOBS, Link
 from pb_stub.loader import Program
 from pb_stub.open_request import InstanceState
 from pb_stub.sources import Sources
+from pb_stub.stacks import ModelThreads
 from pb_stub.stub_host import StubHost, current_execution
 from triton_python_backend_utils import ModelConfig
 
@@ -197,9 +198,13 @@ class Worker:
         self._idle_seconds += 1
         gap = self._idle_seconds
         due = gap & (gap - 1) == 0 or gap % _LONGEST_COLLECTION_GAP == 0
-        lingering = self._instance.lingering
-        if due and any(not request.finished for request in list(lingering.values())):
+        if due and self._owes_responses():
             gc.collect()
+
+    def _owes_responses(self) -> bool:
+        """Whether execute() has returned from a request that is still open. For any thread."""
+        requests = (reference() for reference in self._instance.lingering.valuerefs())
+        return any(request and not request.finished for request in requests)
 
     # Calls.
 
@@ -257,6 +262,10 @@ class Worker:
         self._instance.pacing.start(self._jobs if is_async else ())
         if is_async:
             self._is_async, self._host.loop_thread = True, threading.get_ident()
+        if (fork_socket := self._host._fork_socket) is not None:
+            guest = None if self._link.is_process else self._host
+            threads = ModelThreads(threading.get_ident(), self._tasks, self._owes_responses, guest)
+            profiler.stand_by(fork_socket, threads)
 
     def _on_is_ready(self) -> bool:
         ready = self._hook("is_ready")

@@ -1,11 +1,66 @@
-import argparse
+"""`pb-runtime profile`: where a running server's model spends its time."""
 
-SUMMARY = ""
+from __future__ import annotations
+
+import argparse
+import math
+import re
+import sys
+
+SUMMARY = "sample a served model's stacks, print its hottest lines and draw a flame graph"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    return None
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a loaded model; an ensemble includes its steps")
+    add("--url", default="localhost:8000", help="the server's HTTP address (default: %(default)s)")
+    add("--seconds", type=_seconds, default=10.0, metavar="N", help="how long (default: 10)")
+    add("--output", metavar="FILE.svg", help="the flame graph (default: MODEL.profile.svg)")
+    add(
+        "-H",
+        "--header",
+        type=_header,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="send this header, for a server that restricts the `trace` API",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
-    raise NotImplementedError
+    from pb_runtime.cli.profile.client import NoProfile, ask_for_profile
+    from pb_runtime.profiling.text import printable
+
+    name, seconds = arguments.model, arguments.seconds
+    output = arguments.output or re.sub(r"[^\w.-]", "_", name) + ".profile.svg"
+    if sys.stderr.isatty():
+        print(f"Sampling {printable(name)} for {seconds:g} s...", file=sys.stderr)
+    try:
+        profile = ask_for_profile(arguments.url, name, seconds, dict(arguments.header))
+    except NoProfile as error:
+        print(f"pb-runtime profile: {printable(str(error))}", file=sys.stderr)
+        return 1
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(profile).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        profile.save(output)
+    except OSError as error:
+        print(f"pb-runtime profile: cannot write {output!r}: {error.strerror}", file=sys.stderr)
+        return 1
+    print(f"\nThe flame graph is in {printable(output)}", file=sys.stderr)
+    return 0
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+
+
+def _header(text: str) -> tuple[str, str]:
+    if found := re.fullmatch(r"([\w.-]+)[=:] *([ -~]*)", text, re.ASCII):
+        return found[1], found[2]
+    raise argparse.ArgumentTypeError("expected KEY=VALUE, in ASCII")  # the value may be a secret
