@@ -31,16 +31,20 @@ from pb_runtime.loading.neighbours import NeighbourlyCatalog
 from pb_runtime.loading.poller import Poller
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.signals import is_from_our_code, is_held, released
+from pb_runtime.models.latencies import LatencyFolder
+from pb_runtime.models.model import Model
 from pb_runtime.models.readiness import can_serve, is_ready
 from pb_runtime.models.repair import interrupted, repair
 from pb_runtime.models.status import take_snapshot
 from pb_runtime.models.time_limit import time_limit
+from pb_runtime.models.usage import StubMeter
 from pb_runtime.options import Options
 from pb_runtime.profiling.report import Profile
 from pb_runtime.profiling.sampling import profile
 from pb_runtime.repository import ModelSource
 from pb_runtime.request import Request, discard
-from pb_runtime.snapshots import ModelInfo, ModelSnapshot
+from pb_runtime.snapshots import ModelInfo, ModelSnapshot, StubUsage
+from pb_runtime.snapshots.figures import describe
 from pb_runtime.tracing import writer
 from pb_runtime.window import Window
 
@@ -77,9 +81,11 @@ class Engine:
         self._calls: set[Call] = set()
         self._refusal = ""  # why it takes no more requests
         self._trim_due = 0.0
+        self._meter = StubMeter()
+        folder = LatencyFolder(lambda: (m.latencies for m in self._models()), self._reactor.offload)
         with self._reactor.lock:
             self._reactor.repair = self._repair
-            self._reactor.chores.add(self._trim)
+            self._reactor.chores.update((self._trim, folder))
         _engines().add(self)
 
     def require_open(self) -> None:
@@ -142,6 +148,19 @@ class Engine:
             names = entries if name is None else entries.keys() & {name}
             return {each: take_snapshot(entries[each]) for each in names}
 
+    def snapshots(self) -> Iterator[ModelSnapshot]:
+        """As `snapshot`, in the order of their names, with the lock free in between."""
+        with self._reactor.lock:
+            names = sorted(self._catalog.entries)
+        for name in names:
+            yield from self.snapshot(name).values()
+
+    def stub_usage(self) -> dict[int, StubUsage]:
+        """By pid. Blocks while it reads /proc."""
+        with self._reactor.lock:
+            pids = [pid for model in self._models() for pid in model.pool.own_pids()]
+        return self._meter.read(pids)
+
     def metrics(self) -> dict[str, Any]:
         """The models' custom metrics."""
         families: dict[str, Any] = {}
@@ -183,17 +202,7 @@ class Engine:
                 and not is_ready(loaded, self._reactor)
             ):
                 state, reason = "UNAVAILABLE", "its is_ready() does not return True"
-            models[name] = {
-                "state": state,
-                "reason": reason,
-                "versions": [version.info.version for version in model.versions],
-                "pids": [pid for version in model.versions for pid in version.pids],
-                "restarts": sum(version.restarts for version in model.versions),
-                "template_pids": [pid for each in model.versions for pid in each.template_pids],
-                "instances": sum(version.instances for version in model.versions),
-                "wakes": sum(version.wakes for version in model.versions),
-                "evictions": sum(version.evictions for version in model.versions),
-            }
+            models[name] = {"state": state, "reason": reason, **describe(model)}
         return {
             "models": models,
             "arena": self.arena.usage(),
@@ -273,6 +282,9 @@ class Engine:
 
         return EventLoops(self._reactor)
 
+    def _models(self) -> Iterator[Model]:
+        return (model for entry in self._catalog.entries.values() for model in entry.models())
+
     def _abort(self, calls: list[Call]) -> None:
         for call in calls:
             call.abort(InferenceError("the runtime was closed", Code.UNAVAILABLE))
@@ -307,11 +319,10 @@ class Engine:
     def _disown(self) -> None:
         self._refusal = _FORKED
         self._reactor.lock = self.arena.lock = cast(Any, _ParentsLock())
-        for entry in self._catalog.entries.values():
-            for model in entry.models():
-                for instance in model.pool.processes():
-                    if instance.stub is not None:
-                        instance.stub.disown()
+        for model in self._models():
+            for instance in model.pool.processes():
+                if instance.stub is not None:
+                    instance.stub.disown()
 
 
 def _recall_slabs(retired: list[Slab] | InferenceError) -> None:

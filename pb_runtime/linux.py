@@ -102,6 +102,12 @@ def proportional_bytes(pid: int) -> int:
     return int(kilobytes.get("Pss", 0)) - int(kilobytes.get("Pss_Shmem", 0)) << 10
 
 
+def cpu_seconds(pid: int) -> float | None:
+    """Of all its threads, and not of its children. None if there is no such process."""
+    ticks = _status_fields(pid)[11:13]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") if ticks else None
+
+
 def start_time(pid: int) -> bytes | None:
     """With its pid, this names a process for good. None if there is no such process."""
     return next(iter(_status_fields(pid)[19:]), None)

@@ -20,6 +20,7 @@ from pb_runtime.host.batch import Batch
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.workers import Line
 from pb_runtime.models.contract import Contract
+from pb_runtime.models.latencies import LatencyLog
 from pb_runtime.models.outcomes import logs_requests, note_outcome
 from pb_runtime.options import flag_option
 from pb_runtime.repository import Config
@@ -29,6 +30,7 @@ from pb_runtime.scheduling.base import Scheduler
 from pb_runtime.scheduling.deadlock import break_deadlock
 from pb_runtime.scheduling.pool import InstancePool
 from pb_runtime.snapshots import ModelInfo, Statistics, Tally
+from pb_runtime.snapshots.histograms import configured_buckets
 from pb_runtime.tensors import any_on_device, move_to_cpu
 from pb_runtime.wire.codec import Response
 from pb_runtime.wire.tensor import WireTensor
@@ -53,9 +55,13 @@ class Model:
         self.pool = InstancePool(reactor)
         self.unanswered: set[Request] = set()  # accepted, and not answered in full
         self.statistics = Statistics()
+        self.latencies = LatencyLog({}, False)
+        self.load_ns = 0
         self.callees: set[str] = set()  # the models that it has called
         self.closed = False
         self.cleanup = ExitStack()  # what to let go of once its stubs are gone
+        self._loading_since: int | None = monotonic_ns()
+        self._streaming: set[Request] = set()  # those that have had a response, and not the last
         self._arena = arena
         self._copies = Line(reactor.offload)
 
@@ -70,10 +76,18 @@ class Model:
             read_labels(config, self.directory), takes_cpu_inputs_only,
         )  # fmt: skip
         self.is_ensemble = "ensemble_scheduling" in config
+        self.latencies = LatencyLog(configured_buckets(config), self.decoupled)
+        if self.is_ensemble:  # it has nothing to start
+            self._end_load()
 
     def reconfigure(self, config: Config) -> None:
-        """For one that differs only in its counts and its version policy."""
+        """As it takes over, and for a config that differs only in counts and version policy."""
         self.config, self.info = config, replace(self.info, config=config)
+        self._end_load()
+
+    def _end_load(self) -> None:
+        if self._loading_since is not None:
+            self.load_ns, self._loading_since = monotonic_ns() - self._loading_since, None
 
     def is_idle(self) -> bool:
         return not self.unanswered and not self.scheduler.has_sequences()
@@ -163,6 +177,8 @@ class Model:
             self.contract.release(request, response, not self.decoupled)
         if response.error is not None and not response.error.model:
             response.error.model = self.name
+        if self.decoupled:
+            self._time_first_response(request, response)
         if response.last:
             self._count_outcome(request, response.error, monotonic_ns())
 
@@ -172,23 +188,38 @@ class Model:
         tally.count += 1
         tally.ns += batch.compute_ns
         statistics.compute_ns += batch.compute_ns * len(batch.requests)
+        for request in batch.requests:
+            if request.batch_size:  # a sequence batcher's fillers have none
+                self.latencies.compute.append(batch.compute_ns)
+
+    def _time_first_response(self, request: Request, response: Response) -> None:
+        if request not in self._streaming and response.error is None and not response.empty:
+            self._streaming.add(request)
+            self.latencies.first_response.append(monotonic_ns() - request.received_ns)
+        if response.last:
+            self._streaming.discard(request)
 
     def _count_outcome(self, request: Request, error: InferenceError | None, now_ns: int) -> None:
         self.unanswered.discard(request)
         statistics = self.statistics
         statistics.last_ns = now_ns
+        request_ns = now_ns - request.received_ns
         if error is None:
             tally = statistics.success
             statistics.inferences += request.batch_size
-            statistics.queue_ns += request.started_ns - request.received_ns
+            latencies, queue_ns = self.latencies, request.started_ns - request.received_ns
             if request.step_times is not None:
-                statistics.queue_ns += request.step_times.queue_ns
+                queue_ns += request.step_times.queue_ns
                 statistics.compute_ns += request.step_times.compute_ns
+                latencies.compute.append(request.step_times.compute_ns)
+            statistics.queue_ns += queue_ns
+            latencies.request.append(request_ns)
+            latencies.queue.append(queue_ns)
         else:
             tally = statistics.failure
             statistics.failures[_reason(request, error)] += 1
         tally.count += 1
-        tally.ns += now_ns - request.received_ns
+        tally.ns += request_ns
         if request.trace is not None or logs_requests(DEBUG):
             note_outcome(request, error, now_ns)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from pb_runtime.host.instance import State
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.model import Model
@@ -40,6 +42,13 @@ def _of_version(model: Model) -> VersionSnapshot:
         instances=sum(instance.state is State.READY for instance in model.pool.active),
         wakes=model.pool.wakes,
         evictions=model.pool.evictions,
+        latencies=model.latencies.snapshot(),
+        load_seconds=model.load_ns / 1e9,
+        stubs=[
+            (each.label, each.stub.pid)
+            for each in model.pool.processes()
+            if each.stub and each.stub.pid != os.getpid()  # or it is a thread of the host
+        ],
     )
 
 

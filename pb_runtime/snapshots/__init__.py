@@ -6,7 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from pb_runtime.snapshots.distribution import Distribution, present_slice
+from pb_runtime.snapshots.histograms import Buckets
 
 Shape = tuple[int, ...]
 
@@ -70,6 +73,36 @@ class Statistics:
         )
 
 
+class Latencies(NamedTuple):
+    """Of one version. `fold` them before reading them, and not under the lock."""
+
+    buckets: Buckets
+    request: Distribution  # from acceptance to the last response, of those that succeeded
+    queue: Distribution  # of the same requests
+    compute: Distribution  # inside execute(), once for each request of a batch
+    streamed: Distribution | None  # to the first response, if the model is decoupled
+
+    @property
+    def first_response(self) -> Distribution:
+        return self.streamed or self.request
+
+    def fold(self) -> Latencies:
+        present = present_slice()
+        return Latencies(
+            self.buckets,
+            self.request.fold(present),
+            self.queue.fold(present),
+            self.compute.fold(present),
+            self.streamed and self.streamed.fold(present),
+        )
+
+
+class StubUsage(NamedTuple):
+    read_at: float  # on the monotonic clock
+    cpu_seconds: float
+    memory_bytes: int  # a page that several processes use is divided among them
+
+
 @dataclass(frozen=True)
 class VersionSnapshot:
     info: ModelInfo
@@ -83,6 +116,9 @@ class VersionSnapshot:
     instances: int  # that are ready, and get new work
     wakes: int
     evictions: int  # times that it gave up idle instances for the memory limit
+    latencies: Latencies
+    load_seconds: float
+    stubs: list[tuple[str, int]]  # the label and pid of each process, templates included
 
 
 @dataclass(frozen=True)
