@@ -7,34 +7,46 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMBERSHIP, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def default_limit() -> int:
     """Of the arena: half of the memory."""
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([machine, *cgroup_limits(_MEMBERSHIP, _ROOT)]) // 2
+    return min([machine, *cgroup_limits(MEMBERSHIP, CGROUP_ROOT)]) // 2
 
 
 def usable_cores() -> int:
-    return max(int(min([len(os.sched_getaffinity(0)), *cgroup_quotas(_MEMBERSHIP, _ROOT)])), 1)
+    quotas = cgroup_quotas(MEMBERSHIP, CGROUP_ROOT)
+    return max(int(min([len(os.sched_getaffinity(0)), *quotas])), 1)
 
 
 def cgroup_limits(membership: Path, root: Path) -> Iterator[int]:
     """In bytes."""
-    for folder, is_v2 in _cgroups(membership, root, "memory"):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            yield int((folder / ("memory.max" if is_v2 else "memory.limit_in_bytes")).read_text())
+    return (limit for limit, _ in memory_cgroups(membership, root))
 
 
 def cgroup_quotas(membership: Path, root: Path) -> Iterator[float]:
     """In cores."""
+    return (cores for cores, _ in cpu_cgroups(membership, root))
+
+
+def memory_cgroups(membership: Path, root: Path) -> Iterator[tuple[int, Path]]:
+    """Each limit, with the folder of the cgroup that sets it."""
+    for folder, is_v2 in _cgroups(membership, root, "memory"):
+        name = "memory.max" if is_v2 else "memory.limit_in_bytes"
+        with suppress(OSError, ValueError):  # absent, or "max"
+            yield int((folder / name).read_text()), folder
+
+
+def cpu_cgroups(membership: Path, root: Path) -> Iterator[tuple[float, Path]]:
+    """Each quota, with the folder of the cgroup that sets it."""
     for folder, is_v2 in _cgroups(membership, root, "cpu"):
         names = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with suppress(OSError, ValueError):  # absent, or "max"
             quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
             if quota > 0:
-                yield quota / period
+                yield quota / period, folder
 
 
 def _cgroups(membership: Path, root: Path, controller: str) -> Iterator[tuple[Path, bool]]:

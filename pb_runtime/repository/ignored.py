@@ -6,6 +6,8 @@ A value that asks for nothing, such as `response_cache { enable: false }`, is no
 
 from typing import Any
 
+from pb_runtime.snapshots.histograms import DEFAULT_BUCKETS, configured_buckets
+
 from .config import Config
 
 _HONOURED = {
@@ -21,6 +23,7 @@ _HONOURED = {
     "parameters",
     "model_warmup",
     "model_transaction_policy",
+    "metric_tags",
 }
 _TENSOR = {"name", "data_type", "dims", "reshape"}
 _HONOURED_WITHIN = {
@@ -28,6 +31,7 @@ _HONOURED_WITHIN = {
     "input": _TENSOR | {"format", "optional", "allow_ragged_batch"},
     "output": _TENSOR | {"label_filename"},
     "instance_group": {"name", "kind", "count", "gpus"},
+    "model_metrics": {"metric_control"},
     # Every completed config has these two.
     "optimization": {"input_pinned_memory", "output_pinned_memory"},
 }
@@ -53,6 +57,8 @@ def ignored_fields(config: Config) -> list[str]:
         elif field not in _HONOURED and _is_set(value):
             names.append(field)
     names += [name for name in _IGNORED_INSIDE if _is_set_at(config, name.split("."))]
+    unknown = [family for family in configured_buckets(config) if family not in DEFAULT_BUCKETS]
+    names += [f"model_metrics.metric_control (for {family!r})" for family in unknown]
     by_backend = _honoured_by_backend(config)
     return [name for name in dict.fromkeys(names) if name not in by_backend]
 

@@ -19,7 +19,11 @@ _NEEDS = ("httptools", "orjson", "posix_ipc", "prometheus_client", "uvloop")
 
 
 def create_app(
-    runtime: Runtime, *, allow_client_shm: bool = False, allow_model_control: bool = False
+    runtime: Runtime,
+    *,
+    allow_client_shm: bool = False,
+    allow_model_control: bool = False,
+    metrics: bool = False,
 ) -> App:
     """An ASGI app that serves the runtime's models as Triton's HTTP endpoint does.
 
@@ -28,6 +32,7 @@ def create_app(
         allow_client_shm: Let clients register shared memory. They can then read and write
             any shared memory object that this process can.
         allow_model_control: Let clients load and unload models. They can then upload code.
+        metrics: Serve `/metrics` for Prometheus too, with the summaries and histograms.
     """
     require_extra()
     from pb_runtime.server.core import Core
@@ -42,7 +47,13 @@ def create_app(
             else "model control is off; pass allow_model_control=True to create_app"
         ),
     )
-    return HttpApp(Core(runtime._engine, settings, owner=runtime))
+    core = Core(runtime._engine, settings, owner=runtime)
+    if not metrics:
+        return HttpApp(core)
+    from pb_runtime.server.metrics import MetricSettings, metrics_app
+
+    everything = MetricSettings(summary_latencies=True, histogram_latencies=True)
+    return metrics_app(core, everything, HttpApp(core))
 
 
 def require_extra(*also: str) -> None:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import ssl
 from functools import partial
 
-from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
 from pb_runtime.server.crowding import Crowd
-from pb_runtime.server.http.body import Message, Receive
 from pb_runtime.server.http.connection import Connection
-from pb_runtime.server.http.exchange import App, HttpExchange, Send
-from pb_runtime.server.metrics import CONTENT_TYPE, Exporter, MetricSettings
+from pb_runtime.server.http.exchange import App
+from pb_runtime.server.metrics import metrics_app as metrics_app
 from pb_runtime.server.ports import Address, Port
 
 _READ_BYTES = 256 << 10
@@ -29,18 +27,3 @@ def grpc_port(core: Core, address: Address, crowd: Crowd, tls: ssl.SSLContext | 
     buffer = memoryview(bytearray(_READ_BYTES))
     connect = partial(connection.GrpcConnection, core, service.Service(core).serve, buffer)
     return Port(address, connect, crowd, tls)
-
-
-def metrics_app(core: Core, settings: MetricSettings) -> App:
-    exporter = Exporter(core, settings)
-
-    async def app(scope: Message, receive: Receive, send: Send) -> None:
-        exchange = HttpExchange(core, scope, receive, send)
-        if scope["path"].rstrip("/") != "/metrics":
-            await exchange.fail(InferenceError("Not Found: this port has /metrics", Code.NOT_FOUND))
-        elif scope["method"] != "GET":
-            await exchange.refuse_method("GET")
-        else:
-            await exchange.reply(200, [(b"content-type", CONTENT_TYPE)], [await exporter.render()])
-
-    return app

@@ -1,5 +1,59 @@
-from pb_runtime.server.http.exchange import HttpExchange
+"""`GET /v2/overview`: all that `pb-runtime top` shows, in one document.
+
+Counts only grow, so a reader gets rates from two documents of the same `run`.
+"""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import orjson
+
+from pb_runtime.server.core import Core
+from pb_runtime.server.http.exchange import JSON, HttpExchange
+from pb_runtime.server.metrics.readings import SharedReading
+from pb_runtime.server.steps import joined, pause
+from pb_runtime.snapshots import ModelSnapshot, StubUsage
+from pb_runtime.snapshots.figures import describe
+
+_KEPT_SECONDS = 0.2
+
+_runs: WeakKeyDictionary[Core, tuple[str, SharedReading[dict[int, StubUsage]]]] = (
+    WeakKeyDictionary()
+)
 
 
 async def overview(exchange: HttpExchange) -> None:
-    raise NotImplementedError
+    core, engine = exchange.core, exchange.core.engine
+    if core not in _runs:
+        _runs[core] = secrets.token_hex(8), SharedReading(engine.stub_usage, _KEPT_SECONDS, {})
+    run, reading = _runs[core]
+    usage = await reading.get()
+    models: list[bytes] = []
+    for model in engine.snapshots():
+        if model.versions or model.has_failed or model.state == "LOADING":
+            models.append((b"," if models else b"") + orjson.dumps(_of_model(model, usage)))
+        await pause()
+    rest = orjson.dumps({"run": run, "arena": engine.arena.usage(), "memory": engine.memory()})
+    await exchange.reply(200, [JSON], [await joined([b'{"models":[', *models, b"],", rest[1:]])])
+
+
+def _of_model(model: ModelSnapshot, usage: Mapping[int, StubUsage]) -> dict[str, Any]:
+    stubs = [
+        {"label": label, "pid": pid, **usage[pid]._asdict()}
+        for version in model.versions
+        for label, pid in version.stubs
+        if pid in usage
+    ]
+    return {
+        "name": model.name.encode(errors="replace").decode(),  # a folder's may not be UTF-8
+        "state": model.state,
+        "steps": model.steps,
+        "read_at": time.monotonic(),
+        **describe(model),
+        "stubs": stubs,
+    }

@@ -1,0 +1,9 @@
+"""Prometheus metrics, read from the engine's snapshots when they are scraped.
+
+Names that start with `nv_` are Triton's.
+"""
+
+from pb_runtime.server.metrics.apps import metrics_app
+from pb_runtime.server.metrics.settings import MetricSettings
+
+__all__ = ["MetricSettings", "metrics_app"]
