@@ -14,7 +14,7 @@ from pb_runtime.profiling.text import place, printable
 
 _WIDTH, _MARGIN, _TOP, _ROW = 1200, 12, 58, 20
 _LETTER = 7.3  # the width of one, in the font below
-_NARROWEST = 1.0
+_NARROWEST = 3.0
 _MOST_BOXES = 5000
 _LEGEND = (
     "Width is time, and each call lies below its caller. Orange is the model's code,"
@@ -76,7 +76,7 @@ def _draw_box(key: CodeSite | str, x: float, y: int, width: float, ticks: int, t
     if isinstance(key, str):
         label, details, colour = f"{key} ({ticks / total:.0%})", [key, time], "#d8dee4"
     else:
-        label = f"{place(key.file, key.line)} {key.function}: {key.source}".removesuffix(": ")
+        label = f"{key.function} ({place(key.file, key.line)}) {key.source}".rstrip()
         details = [f"{key.file}:{key.line} in {key.function}", key.source, time]
         shade = zlib.crc32(label.encode(errors="replace")) % 40
         red, green, blue = (255, 170 + shade, 110) if key.is_own else (160, 190 + shade // 2, 240)

@@ -18,11 +18,10 @@ import random
 import signal
 import socket
 import sys
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from time import monotonic, sleep, thread_time
+from time import monotonic, thread_time
 from typing import Any
 
 import msgpack
@@ -30,17 +29,14 @@ import msgpack
 from pb_runtime import linux
 from pb_runtime.wire import doorbell
 from pb_stub import quiet_fork
-from pb_stub.stacks import MODELS, ModelThreads, Sighting, Site, StackReader, ThreadStack, owner_of
+from pb_stub.glimpse import Glimpse, glimpse, switching
+from pb_stub.stacks import MODELS, ModelThreads, Sighting, Site, StackReader, owner_of
 
 _REPORT_SECONDS = 0.1
 _LONGEST_TEXT = 300
 _MOST_OF_A_CORE = 0.05
-# Until Python takes the GIL from the model, only a line that releases it can be sampled. So the
-# wait is short, unless several threads are running and would pay for switching that often.
-_SWITCH_ALONE, _SWITCH_AMONG_MANY = 20e-6, 1e-3
+_MANY_FRAMES = 150
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
-
-Stacks = dict[int, ThreadStack]  # by thread
 
 
 def stand_by(fork_socket: socket.socket, model: ModelThreads) -> None:
@@ -65,21 +61,26 @@ def _listen(fork_socket: socket.socket, model: ModelThreads) -> None:
         while (request := socket.recv_fds(fork_socket, 1, 1))[0]:
             for fd in request[1]:
                 # The first sample comes first: a native call may just have given up the GIL.
-                reader = StackReader(model)
-                first = reader.read() if _has_gil() else {}
+                first = _first_glimpse()
                 os.set_inheritable(fd, False)
                 try:
-                    _thread.start_new_thread(_serve, (fd, reader, first))
+                    _thread.start_new_thread(_serve, (fd, model, first))
                 except RuntimeError:
                     os.close(fd)
     quiet_fork.own_threads.discard(_thread.get_ident())
 
 
-def _has_gil() -> bool:
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+def _first_glimpse() -> Glimpse | str:
+    """Or why there can be none."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return "its Python runs without the GIL, which sampling needs"
+    try:
+        return glimpse()
+    except Exception as error:
+        return repr(error)
 
 
-def _serve(fd: int, reader: StackReader, first: Stacks) -> None:
+def _serve(fd: int, model: ModelThreads, first: Glimpse | str) -> None:
     quiet_fork.own_threads.add(me := _thread.get_ident())
     try:
         with socket.socket(fileno=fd) as host, suppress(OSError):
@@ -87,14 +88,14 @@ def _serve(fd: int, reader: StackReader, first: Stacks) -> None:
             report = _Report(host)
             try:
                 start, period, ticks = msgpack.unpackb(host.recv(64))
-                if not _has_gil():
-                    raise RuntimeError("its Python runs without the GIL, which sampling needs")
-                _sample(reader, first, _ticks(start, period, ticks), start, report)
+                if isinstance(first, str):
+                    raise RuntimeError(first)
+                with switching:
+                    _sample(StackReader(model), first, _ticks(start, period, ticks), start, report)
             except Exception as error:
                 report.send(["failed", str(error)[:_LONGEST_TEXT]])
             host.shutdown(socket.SHUT_RDWR)  # a child of the model's may have a copy
     finally:
-        _switching.ask(me, None)
         quiet_fork.own_threads.discard(me)
 
 
@@ -105,33 +106,24 @@ def _ticks(start: float, period: float, count: int) -> Iterator[float]:
 
 
 def _sample(
-    reader: StackReader, stacks: Stacks, ticks: Iterator[float], last: float, report: _Report
+    reader: StackReader, seen: Glimpse, ticks: Iterator[float], last: float, report: _Report
 ) -> None:
     due, reported, cpu = next(ticks, None), last, thread_time()
-    now = monotonic()
     while True:
         weight = 0
-        while due is not None and due <= now:
+        while due is not None and due <= seen.time:
             due, weight = next(ticks, None), weight + 1
-        report.add(reader.judge(stacks, now - last), weight)
+        report.add(reader.read(seen, seen.time - last), weight)
         if due is None:
             return report.flush()
-        if now - reported >= _REPORT_SECONDS:
+        if seen.time - reported >= _REPORT_SECONDS:
             report.flush()
-            reported = now
-        interval = _SWITCH_AMONG_MANY if reader.running > 1 else _SWITCH_ALONE
-        _switching.ask(_thread.get_ident(), interval)
-        rest = (thread_time() - cpu) / _MOST_OF_A_CORE if _is_large(stacks) else 0
-        # If it is late, a native call has just given up the GIL, and must not get it back first.
-        if (pause := max(due - monotonic(), min(rest, _REPORT_SECONDS))) > 0:
-            sleep(pause)
-        last, now, cpu = now, monotonic(), thread_time()
-        stacks = reader.read()
-
-
-def _is_large(stacks: Stacks) -> bool:
-    """Whether reading them at every tick would slow the model."""
-    return sum(5 + len(each.sites) for each in stacks.values()) > 100
+            reported = seen.time
+        pause = due - monotonic()
+        if sum(map(len, seen.stacks.values())) > _MANY_FRAMES:  # every tick would cost too much
+            pause = max(pause, min((thread_time() - cpu) / _MOST_OF_A_CORE, _REPORT_SECONDS))
+        last, cpu = seen.time, thread_time()
+        seen = glimpse(pause, is_crowded=reader.running > 1)
 
 
 class _Report:
@@ -171,38 +163,3 @@ def _describe(file: str, function: str, line: int) -> list[Any]:
     source = linecache.getline(file, line).strip()[:_LONGEST_TEXT]
     is_own = owner_of(file) == MODELS
     return ["site", file[-_LONGEST_TEXT:], function[:_LONGEST_TEXT], line, source, is_own]
-
-
-class _Switching:
-    """Python's switch interval, which all the samplers of a process share, and then put back."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._wishes: dict[int, float] = {}
-        self._theirs = self._ours = 0.0
-
-    def ask(self, sampler: int, interval: float | None) -> None:
-        if self._wishes.get(sampler) == interval:
-            return
-        with self._lock:
-            if not self._ours:  # the first profile of this process
-                os.register_at_fork(after_in_child=self._after_fork)
-            if interval is None:
-                del self._wishes[sampler]
-            else:
-                self._wishes[sampler] = interval
-            self._apply()
-
-    def _apply(self) -> None:
-        if (present := sys.getswitchinterval()) != self._ours:
-            self._theirs = present
-        # Python cuts it down to whole microseconds, so a value that it gave would shrink.
-        sys.setswitchinterval(min([self._theirs, *self._wishes.values()]) + 1e-7)
-        self._ours = sys.getswitchinterval()
-
-    def _after_fork(self) -> None:
-        self._lock, self._wishes = threading.Lock(), {}
-        self._apply()
-
-
-_switching = _Switching()

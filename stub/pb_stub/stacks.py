@@ -2,24 +2,22 @@
 
 A stack starts at its first frame that is the model's, and leaves out whatever it has called of
 ours. So a BLS call shows at the model's line, and an idle stub has no stack.
-Frames are read only with the GIL, and none is kept: it would keep the model's arrays alive.
 """
 
 from __future__ import annotations
 
-import gc
 import os
 import random
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from pb_runtime import errors
+from pb_stub.glimpse import FrameCopy, Glimpse, copy_frame
 from pb_stub.pacing import Pacing
 from pb_stub.quiet_fork import own_threads
 from triton_python_backend_utils import _host
@@ -54,7 +52,7 @@ class Sighting(NamedTuple):
     is_idle: bool  # a thread of the model's that waits, and that no request waits for
 
 
-class ThreadStack(NamedTuple):
+class _Trimmed(NamedTuple):
     sites: tuple[Site, ...]
     is_in_our_call: bool
 
@@ -66,23 +64,7 @@ class StackReader:
         self._random = random.Random()
         self._clocks: dict[int, int] = {}
 
-    def read(self) -> dict[int, ThreadStack]:
-        """Every thread's stack. Nothing before it lets go of the GIL, so the model stands still."""
-        guest = self._model.guest
-        stacks = {}
-        for ident, frame in _current_frames().items():
-            if ident in own_threads:
-                continue
-            chain = list(_callers(frame))
-            if (
-                guest is None
-                or ident == self._model.main
-                or any(each.f_builtins.get(_host.BUILTIN) is guest for each in chain)
-            ):
-                stacks[ident] = _trim(reversed(chain))
-        return stacks
-
-    def judge(self, stacks: dict[int, ThreadStack], seconds: float) -> list[Sighting]:
+    def read(self, glimpse: Glimpse, seconds: float) -> list[Sighting]:
         """`seconds` have passed since the last sample."""
         model, earlier, sightings = self._model, self._clocks, []
         threads = {each.ident: each for each in threading.enumerate() if each.ident}
@@ -92,7 +74,10 @@ class StackReader:
         least = seconds * _RUNNING_SHARE * 1e9
         running = {each for each, ns in self._clocks.items() if ns - earlier.get(each, 0) > least}
         self.running = len(running)
-        for ident, (sites, is_in_our_call) in stacks.items():
+        for ident, frames in glimpse.stacks.items():
+            if not self._is_models(ident, frames):
+                continue
+            sites, is_in_our_call = _trim(reversed(frames))
             if sites and ident == model.main:
                 sightings.append(Sighting("", sites, False))
             elif sites:
@@ -108,6 +93,11 @@ class StackReader:
             sites = _trim(_awaited(self._random.choice(tasks).get_coro())).sites
             sightings += [Sighting("awaiting", sites, False)] if sites else []
         return sightings
+
+    def _is_models(self, thread: int, frames: list[FrameCopy]) -> bool:
+        if (guest := self._model.guest) is None or thread == self._model.main:
+            return thread not in own_threads
+        return any(builtins.get(_host.BUILTIN) is guest for *_, builtins in frames)
 
 
 @lru_cache(4096)
@@ -125,51 +115,32 @@ def _waits(file: str) -> bool:
     return file.endswith(_WAITING_FILES) and owner_of(file) == COMMON
 
 
-def _current_frames() -> dict[int, FrameType]:
-    # Before 3.12 a collection can start inside the call, under a lock that finalizers may need.
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
-
-
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _awaited(work: Any) -> Iterator[FrameType]:
+def _awaited(work: Any) -> Iterator[FrameCopy]:
     """The frames of a suspended coroutine, and of those that it awaits."""
     while not getattr(work, "cr_running", False):
         frame = getattr(work, "cr_frame", None) or getattr(work, "gi_frame", None)
         if frame is None:
             return
-        yield frame
+        yield copy_frame(frame)
         if frame.f_code is Pacing.paced.__code__:  # it steps its coroutine without awaiting it
             work = frame.f_locals.get("work")
         else:
             work = getattr(work, "cr_await", None) or getattr(work, "gi_yieldfrom", None)
 
 
-def _trim(outermost_first: Iterable[FrameType]) -> ThreadStack:
+def _trim(outermost_first: Iterable[FrameCopy]) -> _Trimmed:
     sites: list[Site] = []
     is_in_our_call = False
-    for frame in outermost_first:
-        code = frame.f_code
+    for code, line, offset, _ in outermost_first:
         owner = owner_of(code.co_filename)
         if owner == OURS:
             is_in_our_call = True
         elif owner == MODELS or (not is_in_our_call if sites else owner == INSTALLED):
             is_in_our_call = False
-            line = frame.f_lineno or _line_before(code, frame.f_lasti)
-            sites.append((code.co_filename, code.co_name, line))
+            sites.append((code.co_filename, code.co_name, line or _line_before(code, offset)))
     if len(sites) > _DEEPEST:
         sites[_DEEPEST // 2 : 1 - _DEEPEST // 2] = [("<deep>", "...", 0)]
-    return ThreadStack(tuple(sites), is_in_our_call)
+    return _Trimmed(tuple(sites), is_in_our_call)
 
 
 def _line_before(code: CodeType, offset: int) -> int:

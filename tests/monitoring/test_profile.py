@@ -29,13 +29,13 @@ def arrive():
 
 def split():
     marks = [time.monotonic()]
-    while time.monotonic() < marks[0] + 0.008: pass  # python
+    while time.monotonic() < marks[0] + 0.1: pass  # python
     marks.append(time.monotonic())
-    time.sleep(0.002)  # asleep
+    time.sleep(0.025)  # asleep
     marks.append(time.monotonic())
-    assert with_gil.usleep(15_000) == 0  # keeps
+    assert with_gil.usleep(100_000) == 0  # keeps
     marks.append(time.monotonic())
-    assert without_gil.usleep(5_000) == 0  # releases
+    assert without_gil.usleep(25_000) == 0  # releases
     return np.diff([*marks, time.monotonic()])
 
 def hang():
@@ -240,7 +240,7 @@ def test_the_shares_are_those_that_the_model_measures_and_no_sleep_is_cut_short(
     true = np.sum(times, axis=0) / np.sum(times)
     marks = ("python", "asleep", "keeps", "releases")
     seen = [sum(each.share for each in profile.lines if each.source.endswith(m)) for m in marks]
-    assert seen == pytest.approx(true, abs=0.2)
+    assert seen == pytest.approx(true.tolist(), abs=0.2)
     assert sum(each.share for each in profile.lines) == pytest.approx(1)
     assert isinstance(profile, Profile)
 
@@ -345,7 +345,7 @@ def test_a_profile_outlasts_a_crash_and_a_reload_and_ends_with_its_runtime(own):
             wait_until(lambda: set(pids(runtime)) - {first})
             runtime.load("cases")
             wait_until(lambda: threads_of(pids(runtime)[0]) > at_rest)
-            for _ in range(15):
+            for _ in range(2):
                 run(runtime, "split")
         finally:
             runtime.close()
