@@ -72,9 +72,9 @@ def measure(load: Load):
     ours = (MODELS / "single", "by_handle") if load.by_handle else (theirs, "echo")
     with ExitStack() as running:
         serve = [sys.executable, "-m", "pb_runtime", "serve"]
-        servers = [running.enter_context(_serving(serve, *ours))]
+        servers = [running.enter_context(serving(serve, *ours))]
         if triton := os.environ.get("PB_TRITONSERVER"):
-            servers.append(running.enter_context(_serving(shlex.split(triton), theirs, "echo")))
+            servers.append(running.enter_context(serving(shlex.split(triton), theirs, "echo")))
         for server in servers:
             _check_an_answer(server, load)
         runs = [[] for _ in servers]
@@ -86,7 +86,7 @@ def measure(load: Load):
 
 
 @contextmanager
-def _serving(command: list[str], repository: Path, model: str) -> Iterator[Server]:
+def serving(command: list[str], repository: Path, model: str) -> Iterator[Server]:
     with socket.socket() as one, socket.socket() as other:
         ports = {}
         for protocol, spare in (("http", one), ("grpc", other)):

@@ -268,14 +268,14 @@ def test_log_settings(client):
     assert info(client.get_log_settings()) is True
 
 
-def test_trace_settings_are_refused_here_in_words_that_the_client_can_read(server, client):
-    calls = (
-        lambda: client.get_trace_settings("mirror"),
-        lambda: client.update_trace_settings("mirror", {"trace_rate": "5"}),
-    )
-    for call in calls:
-        if server.is_triton:
-            assert "trace_rate" in client.unwrap(call(), "settings")
-        else:
-            with refused("does not support tracing"):
-                call()
+def test_a_models_trace_settings_can_be_changed_and_dropped(client):
+    def rate(settings):
+        found = client.unwrap(settings, "settings")["trace_rate"]
+        return found if isinstance(found, str) else found["value"][0]
+
+    assert rate(client.update_trace_settings("mirror", {"trace_rate": "5"})) == "5"
+    assert rate(client.get_trace_settings("mirror")) == "5"
+    assert rate(client.get_trace_settings()) == "1000"
+    assert rate(client.update_trace_settings("mirror", {"trace_rate": None})) == "1000"
+    with refused("unknown model"):
+        client.get_trace_settings("absent")

@@ -11,6 +11,7 @@ import triton_python_backend_utils as pb_utils
 ROOT = Path(__file__).parents[2]
 HOOKS = {
     "auto_complete_config", "initialize", "execute", "is_ready", "finalize", "sequence_expired",
+    "after_fork",
 }  # fmt: skip
 
 

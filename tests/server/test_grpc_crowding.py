@@ -144,16 +144,13 @@ def test_replies_that_wait_for_their_turn_pause_their_stream_alone(server, tmp_p
         assert len(bare.answer(stream).data) > 80 * MIB
 
 
-def test_a_steady_reader_keeps_the_calls_that_wait_for_the_server(impatient, tmp_path):
-    with connect(impatient.grpc) as channel, Bare(impatient.grpc) as bare:
-        filler = call(channel, INFER, [request("held", 130 * MIB, tmp_path)])
-        wait_until((tmp_path / "reached").exists)
-        streams = [bare.start(INFER, framed(request(size=MIB))) for _ in range(40)]
-        wait_until(lambda: bare.settle() or answered(impatient, "echo"))
-        slowly = time.monotonic() + 4
-        bare.read_until(lambda: time.sleep(0.25) or time.monotonic() > slowly)
-        assert {bare.answer(each).status for each in streams} == {Status.OK}
-        filler.cancel()
+def test_a_steady_reader_keeps_the_calls_that_wait_for_the_server(impatient):
+    """Each call has its turn less often than the server's patience lasts."""
+    with Bare(impatient.grpc) as bare:
+        streams = [bare.start(STREAM, framed(request("fountain"))) for _ in range(50)]
+        slowly = time.monotonic() + 5
+        bare.read_until(lambda: time.monotonic() > slowly or time.sleep(0.3))
+        assert [bare.answer(each).reset for each in streams] == [None] * 50
 
 
 def test_stalled_compressed_uploads_count_as_what_they_expand_to(impatient):
