@@ -395,7 +395,7 @@ def command(url, *arguments, cwd):
 def test_the_command_finds_the_step_that_is_slow_on_every_50th_call(server, tmp_path):
     request = {"inputs": [{"name": "X", "datatype": "INT64", "shape": [1], "data": [1]}]}
     with repeating(lambda: server.request("POST", "/v2/models/pipeline/infer", request)):
-        done = command(server.http, "pipeline", "--seconds=1.5", "-Hadmin=sesame", cwd=tmp_path)
+        done = command(server.http, "pipeline", "--seconds=1.5", "-Hadmin:sesame", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     heading, _, _, first, *_ = done.stdout.splitlines()
     assert "quick" in heading
@@ -421,6 +421,7 @@ def test_the_command_says_what_went_wrong(server, deaf_address, tmp_path):
         (server.http, ["nope", *allowed], 1, "unknown model: 'nope'"),
         (server.http, ["quick", *allowed, "--output=no/where.svg"], 1, "cannot write"),
         (deaf_address, ["quick"], 1, "no answer from"),
+        (server.http, ["quick", "--ca-file=missing.pem"], 2, "must hold PEM"),
         ("ftp://127.0.0.1", ["quick"], 2, "--url takes"),
         (server.http, ["quick", "--seconds=nan"], 2, "a number above 0"),
     ]:

@@ -13,7 +13,7 @@ SUMMARY = "sample a served model's stacks, print its hottest lines and draw a fl
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a loaded model; an ensemble includes its steps")
-    add("--url", default="localhost:8000", help="the server's HTTP address (default: %(default)s)")
+    add("--url", default="http://127.0.0.1:8000", help="of the HTTP port (default: %(default)s)")
     add("--seconds", type=_seconds, default=10.0, metavar="N", help="how long (default: 10)")
     add("--output", metavar="FILE.svg", help="the flame graph (default: MODEL.profile.svg)")
     add(
@@ -22,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_header,
         action="append",
         default=[],
-        metavar="KEY=VALUE",
+        metavar="NAME:VALUE",
         help="send this header, for a server that restricts the `trace` API",
     )
+    add("--ca-file", metavar="FILE", help="the certificates to trust for https")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -36,7 +37,8 @@ def main(arguments: argparse.Namespace) -> int:
     if sys.stderr.isatty():
         print(f"Sampling {printable(name)} for {seconds:g} s...", file=sys.stderr)
     try:
-        profile = ask_for_profile(arguments.url, name, seconds, dict(arguments.header))
+        headers = dict(arguments.header)
+        profile = ask_for_profile(arguments.url, name, seconds, headers, arguments.ca_file)
     except NoProfile as error:
         print(f"pb-runtime profile: {printable(str(error))}", file=sys.stderr)
         return 1
@@ -63,4 +65,4 @@ def _seconds(text: str) -> float:
 def _header(text: str) -> tuple[str, str]:
     if found := re.fullmatch(r"([\w.-]+)[=:] *([ -~]*)", text, re.ASCII):
         return found[1], found[2]
-    raise argparse.ArgumentTypeError("expected KEY=VALUE, in ASCII")  # the value may be a secret
+    raise argparse.ArgumentTypeError("expected NAME:VALUE, in ASCII")  # the value may be a secret

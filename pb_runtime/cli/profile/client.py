@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import ssl
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, urlsplit
-from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
+from urllib.request import HTTPRedirectHandler, HTTPSHandler, ProxyHandler, Request, build_opener
 
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.profiling.report import HotLine, Profile
@@ -29,14 +30,17 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-def ask_for_profile(url: str, model: str, seconds: float, headers: dict[str, str]) -> Profile:
+def ask_for_profile(
+    url: str, model: str, seconds: float, headers: dict[str, str], ca_file: str | None
+) -> Profile:
     url, host = _checked(url)
     request = Request(
         f"{url}/v2/models/{quote(model, safe='', errors='replace')}/profile",
         json.dumps({"seconds": seconds}).encode(),
         {"Content-Type": "application/json", **headers},
     )
-    opener = build_opener(_NoRedirects, ProxyHandler({} if host in _LOOPBACK else None))
+    proxies = ProxyHandler({} if host in _LOOPBACK else None)
+    opener = build_opener(_NoRedirects, proxies, HTTPSHandler(context=_trusting(ca_file)))
     try:
         try:
             with opener.open(request, timeout=min(seconds, _LONGEST_WAIT) + _PATIENCE) as reply:
@@ -64,12 +68,19 @@ def _checked(given: str) -> tuple[str, str]:
     raise UsageError(f"--url takes HOST:PORT, or an http or https URL, not {given!r}")
 
 
+def _trusting(ca_file: str | None) -> ssl.SSLContext | None:
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else None
+    except OSError as error:
+        raise UsageError(f"--ca-file must hold PEM certificates: {error.strerror}") from None
+
+
 def _why(refusal: HTTPError, url: str) -> str:
     try:
         why = str(json.loads(refusal.read(1 << 16))["error"])
     except (ValueError, TypeError, KeyError):
         return f"{url} answered {refusal.code} {refusal.reason}"
-    return f"{why}; pass it with --header KEY=VALUE" if "expecting header" in why else why
+    return f"{why}; pass it with --header NAME:VALUE" if "expecting header" in why else why
 
 
 def _parse(reply: Any) -> Profile:
