@@ -63,9 +63,10 @@ class LatencyLog:
 
     def is_due(self, present: int) -> bool:
         """Whether it has durations to fold, or a slice to drop."""
-        if most := max(len(self.request), len(self.compute), len(self.first_response)):
+        if self.request or self.compute or self.first_response:
             if self._slice is None:
                 self._slice = present
+            most = max(len(self.request), len(self.compute), len(self.first_response))
             return most >= _MANY_DURATIONS or self._slice < present
         slices = self._past.compute.slices or self._past.request.slices
         return bool(slices) and slices[-1].number <= present - SLICES
