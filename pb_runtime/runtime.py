@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
@@ -80,12 +81,14 @@ class Runtime:
         backend_directory: str | os.PathLike[str] | None = None,
         strict: bool = False,
         in_process: bool = False,
-        memory_limit: int | None = None,
+        memory_limit: float | None = None,
         model_options: Mapping[str, str | float | bool] | None = None,
     ) -> None:
-        if memory_limit is not None and memory_limit < SMALLEST_LIMIT:
-            least = SMALLEST_LIMIT
-            raise ValueError(f"memory_limit is in bytes, and at least {least}; got {memory_limit}")
+        if memory_limit is not None and not (
+            isinstance(memory_limit, Real) and SMALLEST_LIMIT <= float(memory_limit) < math.inf
+        ):
+            problem = f"is a number of bytes, and at least {SMALLEST_LIMIT}"
+            raise ValueError(f"memory_limit {problem}; got {memory_limit!r}")
         options = Options(
             memory_limit=None if memory_limit is None else int(memory_limit),
             model_options=check_model_options(model_options or {}),

@@ -31,6 +31,7 @@ _CRASH_PAUSES = (0, 0, 0, 0.1, 0.2, 0.5, 1)
 _BOOT_PAUSES = (0.25, 0.5, 1, 2, 5, 10)
 # How long a cancelled execute() has to return when its instance stops.
 _CANCEL_GRACE = 2.0
+_FORK_GRACE = 0.5  # the least that a fork under way gets then, before its template is killed
 _MOST_NAMED = 64  # of the requests that a crash has cost
 
 
@@ -86,7 +87,7 @@ class Instance:
         self.about: About = {}
         self.template: Instance | None = None  # whose fork each of its stubs is
         self.is_waking = False  # it is a sleeping model's first, and has not been ready yet
-        self.has_asked = False  # in this boot, it has asked to load a model or if one is ready
+        self.has_asked = False  # in its boot, it waits for another model to be loaded
         self.batches = 0
         self.state = State.STARTING
         self.error: InferenceError | None = None  # why it is not ready
@@ -178,6 +179,10 @@ class Instance:
     def stop(self, deadline: float) -> None:
         """Block until the stub is gone: cancel its work, finalize it, and kill it at `deadline`."""
         self._stopping.set()
+        if self._booting.acquire(timeout=max(deadline - time.monotonic(), _FORK_GRACE)):
+            self._booting.release()
+        elif self.template is not None and (stuck := self.template.stub) is not None:
+            stuck.end(self._stopped_error())
         with self._booting, self._reactor.lock:
             stub, was = self.stub, self.state
             self.state, self.free = State.STOPPED, 0

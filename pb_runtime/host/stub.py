@@ -137,7 +137,7 @@ class Stub:
             return self._error is None
 
     def send_descriptors(self, fds: tuple[int, ...]) -> None:
-        """For a template's next fork. If it has died, the call that follows says so."""
+        """For a template's next fork, or an instance's profiler. A stub that has died gets none."""
         with suppress(ConnectionError):
             socket.send_fds(self._process.fork_socket, [b"\0"], fds, socket.MSG_NOSIGNAL)
 

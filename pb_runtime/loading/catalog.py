@@ -11,6 +11,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -232,9 +233,13 @@ class Catalog(Router):
             replaced = [model for model in entry.versions.values() if model not in models]
             # A model that is awake is replaced only by one that has shown that it can start.
             is_wanted = self.options.loads_awake or any(model.pool.active for model in replaced)
-        jobs: list[Callable[[], None]] = [partial(loader.resize, config) for loader in staying]
+        growing = [loader for loader in staying if loader.plan_resize(config)]
+        jobs: list[Callable[[], None]] = [loader.resize for loader in staying]
         jobs += [partial(self._loaders[model].load, is_wanted) for model in new]
-        with self._turns.take(models), self.memory.room_to_load(models, replaced):
+        with ExitStack() as room:
+            if new or growing:
+                room.enter_context(self._turns.take(models))
+                room.enter_context(self.memory.room_to_load(models, replaced))
             in_parallel(jobs)
 
     def _load_steps(self, entry: Entry, config: Config) -> None:

@@ -31,6 +31,16 @@ from pb_runtime.models.model import Model
 from pb_runtime.options import count_option, seconds_option
 from pb_runtime.scheduling.pool import FINALIZE_SECONDS
 
+_LOST_THREADS = (
+    "model '%s' has started threads that its instances will not have, since they are forks: %s."
+    " Start them in after_fork(self, args), and see that they hold no lock"
+)
+_SHARED_CHANNELS = (
+    "model '%s' has %d pipes or sockets open, which its instances will share, since they are"
+    " forks. If execute() uses one, such as a connection or a pool of processes, an instance can"
+    ' get another\'s answer. Open them in after_fork(self, args), or set PB_PRELOAD to "import"'
+)
+
 
 class Launcher:
     """Its methods take the lock themselves."""
@@ -57,6 +67,7 @@ class Launcher:
             seconds_option(program.config, "PB_EXECUTE_TIMEOUT"),
             count_option(program.config, "PB_MAX_RSS_MB", 0) << 20 or None,
         )
+        self._has_booted = False
         self._templates: dict[tuple[str, ...], Template] = {}
         # The plan of each instance and template. The first gets its own once the config is whole.
         self._plans: dict[Instance, tuple[PoolPlan, Place]] = {}
@@ -189,17 +200,17 @@ class Launcher:
         stub = self.import_in(template)
         if has_initialized := plan.preload == "initialize":
             stub.call("initialize", args=plan.arguments(self._model, place))
-        if threads := stub.call("seal", has_initialized=has_initialized):
-            log.warning(
-                "model '%s' has started threads that its instances will not have, since they are"
-                " forks: %s. Start them in after_fork(self, args), and see that they hold no lock",
-                self._model.name,
-                ", ".join(threads),
-            )
+        threads, channels = stub.call("seal", has_initialized=has_initialized)
+        if threads:
+            log.warning(_LOST_THREADS, self._model.name, ", ".join(threads), about=template.about)
+        if channels and plan.most > 1:
+            log.warning(_SHARED_CHANNELS, self._model.name, channels, about=template.about)
         return 0
 
     def _prepare(self, instance: Instance) -> int:
         model, (plan, place) = self._model, self._plan_of(instance)
+        # What a sleeping model writes as it first wakes is no change to its files.
+        is_first_wake = instance.is_waking and not self._has_booted and self._files.are_unchanged()
         if isinstance(instance.template, Template):
             stub = _fork(instance, instance.template)
         else:
@@ -220,6 +231,9 @@ class Launcher:
         if plan.preload:
             stub.call("after_fork", args=args)
         warm_up(model, stub, self._reactor, self._catalog.arena)
+        if is_first_wake:
+            self._files.remember()
+        self._has_booted = True
         return concurrency
 
     def _plan_of(self, instance: Instance) -> tuple[PoolPlan, Place]:

@@ -89,17 +89,25 @@ class Loader:
         is_same = (source, folder, essence(config)) == (self._source, self._folder, self._essence)
         return is_same and self._files.are_unchanged()
 
-    def resize(self, config: Config) -> None:
-        """Boot the instances that `config` adds. It is one for which the model can stay."""
+    def plan_resize(self, config: Config) -> bool:
+        """For a `config` with which the model can stay. Says whether it takes more instances."""
         config = self._with_defaults(self._catalog.options.applied_to(config))
         self._files.accept_config()
-        self._plan = plan = plan_pool(resized(self.model.config, config), self._environment)
+        self._plan = plan_pool(resized(self.model.config, config), self._environment)
+        with self._catalog.reactor.lock:
+            return self._missing() > 0
+
+    def _missing(self) -> int:
+        places = set(map(self._launcher.place_of, self.model.pool.active))
+        return self._plan.least - len(places.intersection(self._plan.places()))
+
+    def resize(self) -> None:
+        """Boot the instances that it takes."""
         with self._catalog.reactor.lock:
             if self._scaler.is_held:  # the load has failed already, in another version
                 return
             self._scaler.is_held = True
-            staying = set(map(self._launcher.place_of, self.model.pool.active)) & {*plan.places()}
-            self._added = self._launcher.add(plan, plan.least - len(staying))
+            self._added = self._launcher.add(self._plan, self._missing())
         in_parallel(instance.start for instance in self._added)
 
     def commit(self) -> None:

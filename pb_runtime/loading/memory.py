@@ -7,10 +7,10 @@ unknown size boot one at a time, and the limit is passed by at most one of them.
 
 from __future__ import annotations
 
+import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -19,13 +19,14 @@ from weakref import WeakKeyDictionary
 from pb_runtime import linux
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.host.descendants import family_of
-from pb_runtime.loading.turns import Turns, wait_for_others
+from pb_runtime.loading.turns import wait_for_others
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.model import Model
 
 PATIENCE_SECONDS = 30.0  # with no room made for anybody, after which those who wait are refused
+_LONGEST_BOOT_SECONDS = 600.0  # until then, a boot counts as room that is being made
 _WEIGHING_SECONDS = 2.0
 _LOOK_SECONDS = 0.25
 
@@ -48,6 +49,7 @@ class _Claim:
     size: int | None  # that they will add, if it is known
     replaces: Sequence[Model] = ()  # these go once the claim's own serve, so they do not count
     before: int = 0  # what its models had when it was granted
+    granted_at: float = 0
 
 
 class MemoryLimit:
@@ -59,9 +61,10 @@ class MemoryLimit:
         self.tenants: set[Tenant] = set()
         self._reactor = reactor
         self._entries = entries
-        self._unknown = Turns(reactor, 1)
-        self._line: deque[_Claim] = deque()
+        self._line: list[_Claim] = []
         self._granted: list[_Claim] = []
+        self._changes = 0  # to those two
+        self._deciding = threading.Lock()  # never taken under the lock
         self._stuck_since = self._weighing_due = 0.0
         self._is_trimming = False
         # What a model's first instance adds, and what a further one does.
@@ -102,56 +105,90 @@ class MemoryLimit:
     @contextmanager
     def _room_for(self, claim: _Claim, may_wait: bool) -> Iterator[None]:
         reactor = self._reactor
-        with ExitStack() as held:
-            if claim.size is None:
-                held.enter_context(self._unknown.take(claim.models, PATIENCE_SECONDS))
-            with reactor.lock:
-                if self._line and not may_wait:
-                    raise InferenceError("other models are waiting for memory", Code.UNAVAILABLE)
-                if not self._line:
-                    self._stuck_since = time.monotonic()
-                self._line.append(claim)
-            try:
-                reactor.conditions.wait_until(lambda: self._line[0] is claim)
-                self._make_room(claim, may_wait)
-                self._granted.append(claim)
-                held.callback(self._granted.remove, claim)
+        with reactor.lock:
+            if self._line and not may_wait:
+                raise InferenceError("other models are waiting for memory", Code.UNAVAILABLE)
+            if not self._line:
                 self._stuck_since = time.monotonic()
-            finally:
-                with reactor.lock:
-                    self._line.remove(claim)
-                    reactor.conditions.review()
+            self._line.append(claim)
+        try:
+            self._await_room(claim, may_wait)
             yield
+        finally:
+            with reactor.lock:
+                (self._granted if claim.granted_at else self._line).remove(claim)
+                self._note_change()
         self._weighing_due = 0
         reactor.defer(self._trim_soon)
 
-    def _make_room(self, claim: _Claim, may_wait: bool) -> None:
+    def _await_room(self, claim: _Claim, may_wait: bool) -> None:
+        reactor = self._reactor
+        while not (reactor.closed or any(model.closed for model in claim.models)):
+            with self._deciding:
+                with reactor.lock:
+                    changes, is_next = self._changes, self._next_in_line() is claim
+                if is_next and self._make_room(claim, may_wait):
+                    with reactor.lock:
+                        self._line.remove(claim)
+                        self._granted.append(claim)
+                        claim.granted_at = self._stuck_since = time.monotonic()
+                        return self._note_change()
+            if self._has_waited_in_vain() or not may_wait:
+                raise self._refusal(claim, self._weigh(claim.replaces))
+            has_changed = partial(self._may_have_room, claim if is_next else None, changes)
+            reactor.conditions.wait_until(has_changed, _LOOK_SECONDS)
+
+    def _note_change(self) -> None:
+        self._changes += 1
+        self._reactor.conditions.review()
+
+    def _next_in_line(self) -> _Claim | None:
+        """A model that another has called goes first, since that one cannot sleep until then."""
+        assert self.limit is not None
+        # With much room left, a boot that hangs does not keep the others from finding their size.
+        since = time.monotonic() - PATIENCE_SECONDS if 2 * self.used <= self.limit else 0
+        is_turn_taken = any(
+            each.size is None and each.granted_at > since and not wait_for_others(each.models)
+            for each in self._granted
+        )
+        line = [each for each in self._line if each.size is not None or not is_turn_taken]
+        return next(filter(self._is_called, line), line[0] if line else None)
+
+    def _is_called(self, claim: _Claim) -> bool:
+        entry = self._entries.get(claim.models[0].name)
+        waiting = (request for model in claim.models for request in model.unanswered)
+        return bool(entry and entry.parked) or any(request.caller for request in waiting)
+
+    def _has_waited_in_vain(self) -> bool:
+        now = time.monotonic()
+        if any(now < each.granted_at + _LONGEST_BOOT_SECONDS for each in list(self._granted)):
+            self._stuck_since = now
+        return now > self._stuck_since + PATIENCE_SECONDS
+
+    def _make_room(self, claim: _Claim, may_wait: bool) -> bool:
+        """Say whether there is room now. Raises if it is of no use to wait."""
         assert self.limit is not None
         need = claim.size or 1
-        while not (self._reactor.closed or any(model.closed for model in claim.models)):
+        while True:
             granted = list(self._granted)  # first, or one that ends meanwhile would be missed
             sizes = self._weigh(claim.replaces)
             claim.before = _size_of(claim, sizes)
             coming = (max((c.size or 0) + c.before - _size_of(c, sizes), 0) for c in granted)
-            if (used := sum(sizes.values()) + sum(coming)) + need <= self.limit:
-                return
+            if sum(sizes.values()) + sum(coming) + need <= self.limit:
+                return True
             is_hopeless = self._pinned(sizes) + need > self.limit
-            if not is_hopeless and self._evict([*claim.models, *claim.replaces]):
-                continue
-            if is_hopeless or not may_wait:
-                raise self._refusal(claim, sizes)
-            with self._reactor.lock:
-                awake = [model for model, size in sizes.items() if size and not model.pool.least]
-                # None of them can finish, and so sleep, before a model that it calls has woken.
-                if used <= self.limit and awake and all(wait_for_others([m]) for m in awake):
-                    return
-            if time.monotonic() > self._stuck_since + PATIENCE_SECONDS:
-                raise self._refusal(claim, sizes)
-            has_changed = partial(self._may_have_room, claim, granted)
-            self._reactor.conditions.wait_until(has_changed, _LOOK_SECONDS)
+            if is_hopeless or not self._evict([*claim.models, *claim.replaces]):
+                break
+        if is_hopeless or not may_wait:
+            raise self._refusal(claim, sizes)
+        with self._reactor.lock:
+            awake = [model for model, size in sizes.items() if size and not model.pool.least]
+            awake += [model for each in self._granted for model in each.models]
+            # None of them can finish, and so sleep, before a model that it calls has woken.
+            return self._is_called(claim) and all(wait_for_others([model]) for model in awake)
 
-    def _may_have_room(self, claim: _Claim, granted_before: list[_Claim]) -> bool:
-        return granted_before != self._granted or self._idlest(claim.models) is not None
+    def _may_have_room(self, first: _Claim | None, changes: int) -> bool:
+        return changes != self._changes or bool(first and self._idlest(first.models))
 
     def _idlest(self, spared: Sequence[Model]) -> Tenant | None:
         idle = (each for each in self.tenants if each.model not in spared and each.can_give_way())

@@ -17,6 +17,7 @@ from pb_runtime.loading.pool_plan import PoolPlan
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.threads import in_background
 from pb_runtime.models.model import Model
+from pb_runtime.scheduling.deadlock import break_deadlock
 
 # Requests must be waiting at two looks this far apart, since a short wait is not worth a boot.
 _LOOK_SECONDS = 0.02
@@ -119,6 +120,11 @@ class Scaler:
             self._rested_at = time.monotonic() + _REST_SECONDS
         else:
             self.model.scheduler.close(failure)
+        # A BLS call may have counted on an instance that is not coming.
+        self._pool.is_refused_room = failure is not None
+        for request in [each for each in self.model.unanswered if each.caller]:
+            break_deadlock(request)
+        self._pool.is_refused_room = False
 
     # Shrinking.
 
@@ -138,13 +144,14 @@ class Scaler:
             self._activity[instance] = instance.batches, since
         for instance in self._spare():
             is_idle = now - self._activity[instance][1] >= self.plan.idle_seconds
-            if is_idle and len(pool.active) > max(self.plan.least, bool(self.model.unanswered)):
+            booted = sum(each.state is not State.STARTING for each in pool.active)
+            if is_idle and booted > max(self.plan.least, bool(self.model.unanswered)):
                 self._launcher.retire(instance)
 
     def _spare(self) -> list[Instance]:
         """Those that may go, with the ones that cannot boot first, and then the newest."""
         active = self._pool.active
-        if self.is_held or self._is_growing or len(active) <= self.plan.least:
+        if self.is_held or len(active) <= self.plan.least:
             return []
         return sorted(active, key=lambda instance: instance.state is State.FAILED)[::-1]
 
@@ -154,7 +161,7 @@ class Scaler:
         return max(self.used_at, self.model.statistics.last_ns / 1e9)
 
     def can_give_way(self) -> bool:
-        if self.model.closed or not (self._spare() and self.model.is_idle()):
+        if self.model.closed or self._is_growing or not (self._spare() and self.model.is_idle()):
             return False
         return not any(map(self._pool.is_busy, self._pool.active))
 

@@ -113,6 +113,7 @@ class ModelServices:
             _blame_device(instance, **arguments)
         else:
             instance.has_asked |= instance.state is not State.READY
+            reply = partial(self._end_asking, instance, arguments["name"], reply)
             job = partial(self._blocking[method], instance, **arguments)
             try:
                 in_background(partial(self._reply_later, job, reply))
@@ -125,6 +126,12 @@ class ModelServices:
         if instance.stub is not None and (found := instance.stub.session.open.get(token)):
             about = {**about, **found[0].ids()}
         self._log.add(level, "%s", message, about=about)
+
+    def _end_asking(self, instance: Instance, name: str, reply: Reply, result: Any) -> None:
+        """One that has heard of a model which is still loading may ask again until it is ready."""
+        entry = self._catalog.entries.get(name)
+        instance.has_asked &= result is False and entry is not None and entry.loads > 0
+        reply(result)
 
     def _reply_later(self, job: Callable[[], Any], reply: Reply) -> None:
         try:

@@ -21,8 +21,8 @@ class Turns:
         self._holders: dict[object, Sequence[Model]] = {}
 
     @contextmanager
-    def take(self, models: Sequence[Model], seconds: float | None = None) -> Iterator[None]:
-        """Block until it is their turn, or for `seconds`, or until the runtime closes."""
+    def take(self, models: Sequence[Model]) -> Iterator[None]:
+        """Block until it is their turn, or until the runtime closes."""
         if self._most is None:
             yield
             return
@@ -30,7 +30,7 @@ class Turns:
         try:
             with reactor.lock:
                 self._line.append(ticket)
-            reactor.conditions.wait_until(self._is_turn_of(ticket, models), seconds)
+            reactor.conditions.wait_until(self._is_turn_of(ticket, models))
             with reactor.lock:
                 self._holders[ticket] = models
                 self._line.remove(ticket)

@@ -40,6 +40,7 @@ class InstancePool:
         self.least = self.most = 0  # active instances
         # Where the pool may grow, a scheduler calls this when a request finds no instance free.
         self.on_waiting: Callable[[], None] | None = None
+        self.is_refused_room = False  # to grow
         self.wakes = self.evictions = 0
         self._past_restarts = 0  # of the instances that have gone
         self._draining: list[Instance] = []
@@ -132,9 +133,11 @@ class InstancePool:
 
     def obstacles(self) -> list[Collection[Request]]:
         """The ways in which some instance can become free."""
-        if len(self.active) < self.most and all(e.state is State.READY for e in self.active):
-            return [()]  # it will grow
-        return [way for instance in self.active for way in instance.obstacles()]
+        may_grow = len(self.active) < self.most and not self.is_refused_room
+        if may_grow and all(each.state is State.READY for each in self.active):
+            return [()]
+        able = [each for each in self.active if each.state is not State.FAILED or each.restarts]
+        return [way for instance in able or self.active for way in instance.obstacles()]
 
     def _introduce(self, instance: Instance) -> None:
         if self._user is not None:

@@ -1,4 +1,4 @@
-"""What each of the three ports serves."""
+"""What the HTTP and gRPC ports serve."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from pb_runtime.server.core import Core
 from pb_runtime.server.crowding import Crowd
 from pb_runtime.server.http.connection import Connection
 from pb_runtime.server.http.exchange import App
-from pb_runtime.server.metrics import metrics_app as metrics_app
 from pb_runtime.server.ports import Address, Port
 
 _READ_BYTES = 256 << 10

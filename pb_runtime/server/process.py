@@ -29,9 +29,9 @@ from pb_runtime.server.crowding import Crowd, raise_descriptor_limit
 from pb_runtime.server.heap import keep_while_busy, trim_when_idle
 from pb_runtime.server.http.app import HttpApp
 from pb_runtime.server.http.exchange import App
-from pb_runtime.server.listeners import grpc_port, http_port, metrics_app
+from pb_runtime.server.listeners import grpc_port, http_port
 from pb_runtime.server.logs import Logs
-from pb_runtime.server.metrics import MetricSettings
+from pb_runtime.server.metrics import MetricSettings, metrics_app
 from pb_runtime.server.ports import Address, Port
 from pb_runtime.server.refusals import log, text_of
 from pb_runtime.server.settings import Settings

@@ -13,6 +13,10 @@ class ForkableLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__(selectors.PollSelector())
 
+    @property
+    def wakeups(self) -> tuple[int, int]:
+        return self._ssock.fileno(), self._csock.fileno()  # type: ignore[attr-defined]
+
     def renew(self) -> None:
         """In a fork. With a shared wake-up socket, one fork would take another's wake-ups."""
         self._close_self_pipe()  # type: ignore[attr-defined]

@@ -34,7 +34,7 @@ class StubHost(Host):
         self.loop_thread = 0
         self._connection: tuple[Link, OpenCalls] | None = (link, OpenCalls(link))
         self._connecting = threading.Lock()
-        self._fork_socket = fork_socket
+        self.fork_socket = fork_socket
 
     def model_dir(self) -> str:
         return self.directory
@@ -79,9 +79,9 @@ class StubHost(Host):
 
     def move_to(self, link: Link, fork_socket: socket.socket) -> None:
         """In a template's fork, which is a stub of its own. What the model has made still works."""
-        if self._fork_socket is not None:
-            self._fork_socket.close()
-        self._connection, self._fork_socket = (link, OpenCalls(link)), fork_socket
+        if self.fork_socket is not None:
+            self.fork_socket.close()
+        self._connection, self.fork_socket = (link, OpenCalls(link)), fork_socket
 
     def _parent(self) -> OpenRequest | None:
         execution = current_execution.get() or self.only_execution
@@ -97,11 +97,11 @@ class StubHost(Host):
     def _reconnect(self) -> tuple[Link, OpenCalls]:
         with self._connecting:
             if self._connection is None:
-                if self._fork_socket is None:
+                if self.fork_socket is None:
                     raise TritonModelException("a forked child of this process has no host")
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 with theirs:
-                    socket.send_fds(self._fork_socket, [b"\0"], [theirs.fileno()])
+                    socket.send_fds(self.fork_socket, [b"\0"], [theirs.fileno()])
                 link = Link(ours, lambda: os._exit(1))
                 self._connection = (link, OpenCalls(link))
             return self._connection

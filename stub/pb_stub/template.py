@@ -8,9 +8,12 @@ because until then the host reads from the kernel how it ended.
 from __future__ import annotations
 
 import atexit
+import fcntl
 import gc
 import os
+import random
 import socket
+import stat
 import sys
 import threading
 import warnings
@@ -31,8 +34,9 @@ if TYPE_CHECKING:
 
 
 class TemplateWorker(Worker):
-    # Both are set before it serves.
+    # These are set before it serves.
     descriptors: Descriptors
+    own_channels: set[int]
     attach: Callable[[int, int], None]  # a process to its lifeline and its last words
 
     _unreaped: frozenset[int] = frozenset()
@@ -48,8 +52,12 @@ class TemplateWorker(Worker):
     def _on_finalize(self) -> None:
         self._finalized = True  # the hook is each instance's
 
-    def _on_seal(self, has_initialized: bool) -> list[str]:
-        """Get ready to fork. Returns the names of the model's threads, which no fork will have."""
+    def _on_seal(self, has_initialized: bool) -> tuple[list[str], int]:
+        """Get ready to fork.
+
+        Returns the names of the model's threads, which no fork will have, and the number of its
+        pipes and sockets, which all would read from, unless it has an after_fork to see to that.
+        """
         if has_started_cuda():
             advice = 'set PB_PRELOAD to "import", and each instance will run initialize() itself'
             if not has_initialized:
@@ -62,7 +70,9 @@ class TemplateWorker(Worker):
         gc.collect()
         gc.freeze()  # or each fork's collector would write to the pages that they share
         others = (each for each in threading.enumerate() if each is not threading.current_thread())
-        return [thread.name for thread in others if not thread.name.startswith("pb-")]
+        threads = [thread.name for thread in others if not thread.name.startswith("pb-")]
+        channels = _channels() - self.own_channels - set(getattr(self._loop, "wakeups", ()))
+        return threads, 0 if hasattr(self._model, "after_fork") else len(channels)
 
     def _on_fork(
         self, title: str, variables: dict[str, str | None], threads: int, is_chosen: bool
@@ -72,10 +82,12 @@ class TemplateWorker(Worker):
             _, fds, _, _ = socket.recv_fds(from_host, 1, len(Descriptors._fields))
         try:
             thread_pools.pause()
+            state = random.getstate()
             with warnings.catch_warnings():  # of threads, which the host has named already
                 warnings.simplefilter("ignore", DeprecationWarning)
                 pid = os.fork()
             if not pid:
+                random.setstate(state)  # the file may have seeded it for initialize()
                 resume = partial(thread_pools.resume, variables, threads, is_chosen)
                 serve_and_exit(partial(self._become_instance, title, fds, resume))
             return pid
@@ -109,18 +121,24 @@ class TemplateWorker(Worker):
         self._sources.begin_boot()
         loader.point_workers_at(own.sources)
         _leave_cleanup_to_the_template()
-        _reseed()
         resume()
-        worker = Worker(link, self._host, self._sources, self._load)
+        worker = ForkWorker(link, self._host, self._sources, self._load)
         worker._model, worker._loop = self._model, self._loop
         if (renew := getattr(self._loop, "renew", None)) is not None:
             renew()
         return worker
 
 
+class ForkWorker(Worker):
+    def _on_after_fork(self, args: dict[str, str]) -> None:
+        _reseed()
+        super()._on_after_fork(args)
+
+
 def make_template(descriptors: Descriptors, attach: Callable[[int, int], None]) -> TemplateWorker:
     template = make_worker(TemplateWorker, descriptors)
     template.descriptors, template.attach = descriptors, attach
+    template.own_channels = _channels()
     return template
 
 
@@ -132,8 +150,20 @@ def _leave_cleanup_to_the_template() -> None:
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
 
 
+def _channels() -> set[int]:
+    """The descriptors of the pipes and sockets that this process can read from."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # that of the listing itself
+            is_readable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+            if is_readable and stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                found.add(fd)
+    return found
+
+
 def _reseed() -> None:
-    """Or every fork would draw the same numbers. Python's own `random` sees to itself."""
+    """Or every fork would draw the same numbers."""
+    random.seed()
     if (numpy_random := sys.modules.get("numpy.random")) is not None:
         numpy_random.seed()
     if (generator := getattr(sys.modules.get("torch"), "default_generator", None)) is not None:

@@ -262,7 +262,7 @@ class Worker:
         self._instance.pacing.start(self._jobs if is_async else ())
         if is_async:
             self._is_async, self._host.loop_thread = True, threading.get_ident()
-        if (fork_socket := self._host._fork_socket) is not None:
+        if (fork_socket := self._host.fork_socket) is not None:
             guest = None if self._link.is_process else self._host
             threads = ModelThreads(threading.get_ident(), self._tasks, self._owes_responses, guest)
             profiler.stand_by(fork_socket, threads)

@@ -32,8 +32,9 @@ def execute(requests):
 """
 
 
-def test_a_small_request_passes_through_at_most_28_files(tmp_path, open_runtime):
+def test_a_small_request_passes_through_at_most_28_files(tmp_path, open_runtime, monkeypatch):
     """Of many requests the shortest counts, since one may also meet a chore or a cold cache."""
+    monkeypatch.delitem(sys.modules, "opentelemetry.trace", raising=False)  # it adds one
     runtime, traces = open_runtime(write_model(tmp_path, "echo", TRACED)), []
     for _ in range(50):
         traces.append(set())

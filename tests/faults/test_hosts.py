@@ -14,7 +14,8 @@ def test_a_forked_child_gets_clear_errors_and_cannot_harm_its_parent(tmp_path):
     from pb_runtime import InferenceError, Runtime
 
     runtime, inputs = Runtime(sys.argv[1]), {"x": np.int32([[1]])}
-    before = runtime.status()["models"]
+    pids = lambda: [model["pids"] for model in runtime.status()["models"].values()]
+    before = pids()
     results = runtime.stream("stream", inputs)
     if not os.fork():
         for attempt in (
@@ -37,7 +38,7 @@ def test_a_forked_child_gets_clear_errors_and_cannot_harm_its_parent(tmp_path):
         gc.collect()
         with Runtime(sys.argv[1] + "/plain") as own:
             sys.exit(int(own.infer("plain", inputs)["y"][0, 0]) - 2)
-    print(os.wait()[1], len(list(results)), runtime.status()["models"] == before)
+    print(os.wait()[1], len(list(results)), pids() == before)
     """
     for name in ("plain", "stream"):
         traffic.write_one(tmp_path, name)

@@ -7,6 +7,7 @@ import pytest
 from instances.probes import (
     ask,
     begin,
+    config_of,
     events,
     occupy,
     processes,
@@ -77,6 +78,56 @@ def test_a_caller_and_its_callee_that_do_not_fit_together_still_answer(tmp_path,
     for number in range(3):
         assert ask(runtime, f"call('b', '{number}')", "a") == number
         wait_until(lambda: len(awake(runtime)) == 1)
+
+
+def test_callers_that_fill_the_limit_do_not_keep_their_callee_out(tmp_path, open_runtime):
+    runtime = open_runtime(write_sleepers(tmp_path, "abcd"), memory_limit=ROOM_FOR_TWO)
+    for _ in range(2):  # with their sizes unknown, and then known
+        pending = [begin(runtime, "time.sleep(0.5) or call('d', '1')", name) for name in "abc"]
+        assert [answer() for answer in pending] == [1, 1, 1]
+
+
+def test_a_chain_of_calls_that_is_far_over_the_limit_still_answers(tmp_path, open_runtime):
+    runtime = open_runtime(write_sleepers(tmp_path, "abc"), memory_limit=ROOM_FOR_ONE)
+    assert ask(runtime, """call('b', "call('c', '1')")""", "a") == 1
+
+
+def test_a_call_that_needed_an_instance_with_no_room_fails(tmp_path, open_runtime):
+    folder = write_probe(tmp_path, body=weighing(MODEL), MAX_INSTANCES=3)
+    runtime = open_runtime(folder, memory_limit=ROOM_FOR_ONE)
+    with pytest.raises(InferenceError, match=r"(?i)deadlock"):
+        ask(runtime, """call('probe', "call('probe', '1')")""")
+    assert ask(runtime, "1") == 1
+
+
+def test_first_starts_take_turns_however_long_the_line_is(tmp_path, open_runtime, monkeypatch):
+    monkeypatch.setattr(memory, "PATIENCE_SECONDS", 0.5)
+    body = """
+        def prepare(self):
+            pb_utils.is_model_ready("absent")
+            os.mkdir(turn := FOLDER.parent / ".turn")
+            time.sleep(0.3)
+            os.rmdir(turn)
+    """
+    for name in "abcd":
+        write_probe(tmp_path, name, body, MIN_INSTANCES=0)
+    write_probe(tmp_path, "filler", weighing(160))
+    runtime = open_runtime(tmp_path, memory_limit=ROOM_FOR_TWO)
+    assert [answer() for answer in [begin(runtime, "1", name) for name in "abcd"]] == [1] * 4
+
+
+def test_a_reload_that_shrinks_a_pool_needs_no_room(tmp_path, open_runtime):
+    runtime = open_runtime(folder := write_probe(tmp_path, count=2), memory_limit=ROOM_FOR_ONE)
+    ask(runtime, "setattr(self, 'leak', np.ones(200 << 20, np.uint8))")
+    (folder / "config.pbtxt").write_text(config_of(count=1))
+    runtime.load("probe")
+    assert status(runtime)["instances"] == 1
+
+
+@pytest.mark.parametrize("limit", ["8G", float("inf"), 8])
+def test_a_limit_that_is_no_number_of_bytes_is_named(tmp_path, limit):
+    with pytest.raises(ValueError, match="memory_limit is a number of bytes"):
+        Runtime(write_probe(tmp_path), memory_limit=limit)
 
 
 def test_models_that_never_sleep_must_fit(tmp_path, open_runtime):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,41 @@ def test_each_fork_has_its_own_name_and_random_numbers(tmp_path, open_runtime, m
     names, *numbers = map(set, zip(*from_each(runtime, tmp_path, expression), strict=True))
     assert names == {"probe_0_0", "probe_0_1", "probe_0_2"}
     assert list(map(len, numbers)) == [3, 3]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_initialize_draws_what_the_file_has_seeded(tmp_path, open_runtime, mode):
+    body = """
+        import random; np.random.seed(1); random.seed(1)
+        def prepare(self): self.drawn = [np.random.rand(), self.random.random()]
+    """
+    write_probe(tmp_path, "plain", body)
+    write_probe(tmp_path, body=body, count=3, PRELOAD=mode)
+    runtime = open_runtime(tmp_path)
+    assert from_each(runtime, tmp_path, "self.drawn") == [ask(runtime, "self.drawn", "plain")] * 3
+
+
+def test_pipes_that_the_forks_would_share_get_a_warning(tmp_path, open_runtime, caplog):
+    bodies = {
+        "piped": "def prepare(self): self.queue = __import__('multiprocessing').Queue()",
+        "awaiting": "async def execute(self, requests): pass",
+    }
+    for name, body in bodies.items():
+        write_probe(tmp_path, name, f"{body}\ndel Probe.after_fork", count=2, PRELOAD="initialize")
+    open_runtime(tmp_path)
+    wait_until(lambda: re.search(r"'piped' has \d pipes or sockets open", caplog.text))
+    assert "'awaiting' has" not in caplog.text
+
+
+def test_close_does_not_wait_for_a_template_that_is_stuck(tmp_path, monkeypatch):
+    monkeypatch.setattr("pb_runtime.host.template._FORK_SECONDS", 1000)
+    with Runtime(write_probe(tmp_path, PRELOAD="initialize")) as runtime:
+        fork, template = processes(runtime)
+        os.kill(template, signal.SIGSTOP)
+        kill(fork)
+        wait_until(lambda: status(runtime)["restarts"])
+        runtime.close(timeout=1)
+    assert not is_running(template)
 
 
 def test_forks_share_the_weights_and_keep_their_writes_to_themselves(tmp_path, open_runtime):
@@ -298,6 +334,8 @@ def test_smoke_says_what_preloading_would_save_and_wakes_a_sleeper(tmp_path):
     write_probe(tmp_path, "light", quiet)
     write_probe(tmp_path, "preloaded", weighing(100) + quiet, PRELOAD="initialize")
     command = [sys.executable, "-m", "pb_runtime", "smoke", tmp_path]
-    heavy, rest = subprocess.check_output(command, text=True).split("PASS light")
+    printed = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    heavy, rest = printed.split("PASS light")
+    assert "DEBUG" not in printed
     assert re.search(r'PB_PRELOAD "initialize" would save up to 1\d\d MB for each further', heavy)
     assert "would save" not in rest

@@ -73,3 +73,12 @@ def test_a_broken_edit_does_not_replace_a_model_that_could_sleep(tmp_path, open_
     with pytest.raises(InferenceError, match="ZeroDivisionError"):
         runtime.load("probe")
     assert ask(runtime) == first
+
+
+def test_what_a_model_writes_as_it_first_wakes_is_no_change(tmp_path, open_runtime, preload):
+    body = "def prepare(self): (FOLDER / '1/compiled.bin').write_text('x')"
+    folder = write_probe(tmp_path, body=body, PRELOAD=preload, MIN_INSTANCES=0)
+    first = ask(runtime := open_runtime(folder))
+    (folder / "config.pbtxt").write_text(config_of(count=2, PRELOAD=preload, MIN_INSTANCES=0))
+    runtime.load("probe")
+    assert ask(runtime) == first

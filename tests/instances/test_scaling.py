@@ -147,8 +147,19 @@ def test_an_instance_that_cannot_join_costs_no_request(tmp_path, open_runtime):
     wait_until(lambda: "refused" in events(tmp_path))
     assert status(runtime)["state"] == "READY"
     (pid,) = set(release(tmp_path, "gate", pending))
+    with pytest.raises(InferenceError, match=r"(?i)deadlock"):
+        ask(runtime, "call('probe', '1')")
     wait_until(lambda: len(runtime._engine._catalog.find("probe", 1).pool.all()) == 1)
     assert ask(runtime) == pid
+
+
+def test_an_instance_that_hangs_as_it_joins_keeps_no_idle_one(tmp_path, open_runtime):
+    body = "def prepare(self): self.args['model_instance_name'] == 'probe_0_2' and hold('never')"
+    runtime = open_runtime(write_probe(tmp_path, body=body, MAX_INSTANCES=3, IDLE_SECONDS=0.05))
+    pending = [*occupy(runtime, tmp_path, 2, "gate"), begin(runtime, "1")]
+    wait_until(lambda: "at never" in events(tmp_path))
+    release(tmp_path, "gate", pending)
+    wait_until(lambda: status(runtime)["instances"] == 1)
 
 
 def test_a_kill_while_a_model_wakes_is_retried(tmp_path, open_runtime):

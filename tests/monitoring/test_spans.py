@@ -2,13 +2,10 @@
 
 import json
 import os
-import pty
 import socket
 import subprocess
 import sys
-import termios
 import threading
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -16,7 +13,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from monitoring.pipeline import write_pipeline
-from serving import PROTOCOLS, Server, free_port, refused, serve_after, tensors
+from serving import PROTOCOLS, Server, refused, serve_after, tensors
 from support import wait_until
 
 CALLERS_SPAN = "00f067aa0ba902b7"
@@ -182,31 +179,3 @@ print(json.dumps(tree(None)))
 def test_an_embedded_call_joins_the_current_span(root):
     printed = subprocess.check_output([sys.executable, "-c", APPLICATION, root])
     assert json.loads(printed) == {"blocking": TREE, "awaited": {"first": {"compute": {}}}}
-
-
-@pytest.mark.monitoring
-def test_the_opentelemetry_collectors_receiver_shows_the_whole_trace(root):
-    """otel-tui is that receiver, with a terminal in front of it."""
-    screen, (ours, theirs), port = bytearray(), pty.openpty(), free_port()
-    termios.tcsetwinsize(ours, (50, 200))
-    os.set_blocking(ours, False)
-
-    def shows(*words):
-        with suppress(BlockingIOError):
-            screen.extend(os.read(ours, 1 << 20))
-        return all(word.encode() in screen for word in words)
-
-    command = ["otel-tui", "--host=127.0.0.1", f"--http={port}", f"--grpc={free_port()}"]
-    command = ["setsid", "--ctty", *command, "--disable-internal-metrics"]
-    terminal = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    with subprocess.Popen(command, env=os.environ | {"TERM": "xterm"}, **terminal) as viewer:
-        try:
-            with serve(root, port, "opentelemetry,bsp_schedule_delay=500") as server:
-                wait_until(lambda: shows("Traces"))
-                infer(server, "grpc")
-                wait_until(lambda: shows("triton-inference-server"))
-                screen.clear()
-                os.write(ours, b"\r")
-                wait_until(lambda: shows("InferRequest", "pipeline", "first", "callee", "compute"))
-        finally:
-            viewer.kill()

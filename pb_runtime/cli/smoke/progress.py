@@ -69,11 +69,14 @@ def _source(record: logging.LogRecord) -> str:
 @contextmanager
 def logs_shown(models: dict[str, ModelFindings]) -> Iterator[None]:
     logger = logging.getLogger("pb_runtime")
-    handler, level = _Log(models), logger.level
+    requests = logging.getLogger("pb_runtime.requests")  # the report has those
+    handler, levels = _Log(models), (logger.level, requests.level)
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG)
+    requests.setLevel(logging.INFO)
     try:
         yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(levels[0])
+        requests.setLevel(levels[1])
