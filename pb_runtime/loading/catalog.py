@@ -8,11 +8,12 @@ it is, unless nothing at all has: then the reload is what was asked for.
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,8 @@ from pb_runtime.scheduling.deadlock import break_deadlock
 from pb_runtime.scheduling.ensemble_plan import steps_of
 
 STOP_SECONDS = 30.0
+
+Listing = Callable[[], dict[str, ModelSource]]
 
 
 class Catalog(Router):
@@ -89,7 +92,8 @@ class Catalog(Router):
         """Start loading models side by side. BLS from one's `initialize` waits for another."""
         with self.reactor.lock:
             entries = [self._begin_load(name) for name in dict.fromkeys(names)]
-        return [self._start_load(entry, False) for entry in entries]
+        listing = self._listing()
+        return [self._start_load(entry, listing, False) for entry in entries]
 
     def load(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
@@ -98,7 +102,17 @@ class Catalog(Router):
         with self.reactor.lock:
             entry = self._begin_load(name)
         # On a thread of its own, a load comes to a proper end even if its caller is interrupted.
-        self._start_load(entry, True, config, files).result()
+        self._start_load(entry, self._listing(), True, config, files).result()
+
+    def _listing(self) -> Listing:
+        """For loads that start together. With a look each, N models would take N squared."""
+        look, lock = cache(partial(self.discover, allow_empty=True)), threading.Lock()
+
+        def listing() -> dict[str, ModelSource]:
+            with lock:
+                return look()
+
+        return listing
 
     def _begin_load(self, name: str) -> Entry:
         self.require_open()
@@ -125,6 +139,7 @@ class Catalog(Router):
     def _load(
         self,
         entry: Entry,
+        listing: Listing,
         reload: bool,
         config: str | None = None,
         files: Mapping[str, bytes] | None = None,
@@ -132,7 +147,7 @@ class Catalog(Router):
         try:
             with entry.turn:
                 if reload or entry.latest is None:
-                    self._replace(entry, self._source(entry.name, config, files), config)
+                    self._replace(entry, self._source(entry.name, listing, config, files), config)
         except InferenceError as error:
             message = f"failed to load '{entry.name}': {error.message}"
             entry.error = restate(error, message, entry.name)
@@ -146,15 +161,14 @@ class Catalog(Router):
             self._end_load(entry)
 
     def _source(
-        self, name: str, config: str | None, files: Mapping[str, bytes] | None
+        self, name: str, listing: Listing, config: str | None, files: Mapping[str, bytes] | None
     ) -> ModelSource:
         if files:
             if config is None:
                 raise InferenceError("files need a config to go with them", Code.INVALID_ARG)
             self._overrides.append(overrides.unpack(name, files))
             return self._overrides[-1]
-        sources = self.discover(allow_empty=True)
-        if name not in sources:
+        if name not in (sources := listing()):
             message = f"failed to poll from model repository, which holds {list(sources)}"
             raise NotInRepository(message)
         return sources[name]

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from pb_runtime import repository
 from pb_runtime.errors import InferenceError
-from pb_runtime.loading.catalog import Catalog
+from pb_runtime.loading.catalog import Catalog, Listing
 from pb_runtime.repository import ModelSource
 from pb_runtime.request import Request
 
@@ -30,10 +30,10 @@ class NeighbourlyCatalog(Catalog):
         super().submit(request)
 
     def _source(
-        self, name: str, config: str | None, files: Mapping[str, bytes] | None
+        self, name: str, listing: Listing, config: str | None, files: Mapping[str, bytes] | None
     ) -> ModelSource:
         self._adopt(name)
-        return super()._source(name, config, files)
+        return super()._source(name, self._listing(), config, files)
 
     def _adopt(self, name: str) -> None:
         with suppress(InferenceError, ValueError):
