@@ -8,7 +8,7 @@ ARGS ?=
 # The oldest Python that we support, and the newest that there is.
 CONDA_PYTHONS ?= 3.10 3.15
 # The tests that need no extra.
-CORE_TESTS := $(addprefix tests/,api arena core repository scheduling wire)
+CORE_TESTS := $(addprefix tests/,api arena core repository scheduling wire) tests/instances/test_preload.py
 
 # Makes an environment of conda-forge's packages in the target's folder.
 define CONDA_CREATE
@@ -106,7 +106,7 @@ $(VENV)/clients/.installed: | $(BIN)/python
 		@grpc/grpc-js@1 @grpc/proto-loader@0.8
 	@touch $@
 
-$(VENV)/monitoring/.installed: | $(BIN)/python
+$(VENV)/monitoring/.installed: Makefile | $(BIN)/python
 	$(CONDA_CREATE) prometheus otel-tui
 	@touch $@
 
