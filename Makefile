@@ -19,13 +19,17 @@ micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --
 endef
 
 .PHONY: test test-conda test-installs test-clients test-cupy test-gpu test-examples test-ray
-.PHONY: test-monitoring test-preload lint demo bench chaos soak fuzz
+.PHONY: test-faults test-monitoring test-preload lint demo bench chaos soak fuzz
 
 # A file's tests share their runtimes, so each file stays on one worker.
 # GPUs are hidden, since a model with no instance_group gets an instance on each.
 test: $(VENV)/.dev
 	$(BIN)/python tests/authoring/second_environment.py
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile \
+		--ignore tests/faults --ignore tests/monitoring $(ARGS)
+
+test-faults: $(VENV)/.dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile tests/faults $(ARGS)
 
 # conda-forge's Pythons lack system calls that others have. They get the core alone, with no extra.
 test-conda: $(CONDA_PYTHONS:%=$(VENV)/conda-%/.core)
@@ -42,8 +46,8 @@ test-clients: $(VENV)/.dev $(VENV)/clients/.installed
 		$(BIN)/python -m pytest -m clients tests/clients $(ARGS)
 
 test-monitoring: $(VENV)/.dev $(VENV)/monitoring/.installed
-	PATH="$(abspath $(VENV))/monitoring/bin:$$PATH" $(BIN)/python -m pytest -m monitoring \
-		tests/monitoring $(ARGS)
+	PATH="$(abspath $(VENV))/monitoring/bin:$$PATH" CUDA_VISIBLE_DEVICES= \
+		$(BIN)/python -m pytest -m "" tests/monitoring $(ARGS)
 
 # CuPy is half a GiB, and the other tests show that nothing needs it, so it lies apart.
 test-cupy: $(VENV)/.dev $(VENV)/.cupy

@@ -33,6 +33,7 @@ from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.signals import is_from_our_code, is_held, released
 from pb_runtime.models.latencies import LatencyFolder
 from pb_runtime.models.model import Model
+from pb_runtime.models.outcomes import note_refusal
 from pb_runtime.models.readiness import can_serve, is_ready
 from pb_runtime.models.repair import interrupted, repair
 from pb_runtime.models.status import take_snapshot
@@ -114,7 +115,8 @@ class Engine:
                 request.after_turn = None  # if it is submitted again, that is from elsewhere
                 if timeout is not None and not call.ready:
                     call.limit(timeout)
-            except InferenceError:
+            except InferenceError as error:
+                note_refusal(request, error)
                 self._calls.discard(call)
                 request.sink = discard  # a cycle with the call would pin the refused inputs
                 self.require_open()  # a signal handler may have closed it since

@@ -72,7 +72,6 @@ class BlsCalls:
             parent.calls.add(request)
             if parent.is_abandoned():
                 return request.fail_cancelled()
-            _join_trace(request, parent)
         try:
             self._caller.infer(request)
         except InferenceError as error:
@@ -150,10 +149,3 @@ class BlsCalls:
         self.blocking.discard(call.request)
         if call.parent is not None:
             call.parent.calls.discard(call.request)
-
-
-def _join_trace(call: Request, parent: Batch) -> None:
-    """A call that names no request's trace keeps the whole batch waiting, so it joins the first."""
-    for request in parent.requests:
-        if request.trace is not None and call.trace_context in ("", request.trace_context):
-            return call.follow(request.trace)

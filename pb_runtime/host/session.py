@@ -22,6 +22,7 @@ Rules:
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -44,6 +45,7 @@ from pb_runtime.wire.tables import ON_CPU
 Reply = Callable[[Any], None]
 
 _DOORBELL_SIZE = Doorbell.size
+_TOKEN = re.compile("[0-9]{1,20}").match
 
 
 class Owner(Caller, Protocol):
@@ -168,7 +170,9 @@ class Session:
             if len(requests) != 1:
                 raise WireError(f"a BLS call is one request, not {len(requests)}")
             messenger.apply_releases(datagram)
-            self.bls.start(requests[0], self._parent_of(requests[0]), thread=value)
+            parent = self._parent_of(requests[0])
+            self._join_trace(requests[0], parent)
+            self.bls.start(requests[0], parent, thread=value)
         else:
             messenger.apply_releases(datagram)
             self._control(kind, token, value, message)
@@ -188,6 +192,17 @@ class Session:
                 else:
                     self.overruns.count(request, response, past_pause)
             request.respond(response)
+
+    def _join_trace(self, call: Request, parent: Batch | None) -> None:
+        """A call that names no request keeps its whole batch waiting, so any traced one will do."""
+        candidates = parent.requests if parent else []
+        if call.trace_context and (token := _TOKEN(call.trace_context)):
+            call.trace_context = call.trace_context[token.end() :]
+            named = self._main.open.get(int(token[0]))
+            candidates = [named[0]] if named else []
+        for request in candidates:
+            if request.trace is not None:
+                return call.follow(request.trace)
 
     def _parent_of(self, call: Request) -> Batch | None:
         main, token = self._main, call.parent_token

@@ -36,6 +36,8 @@ _OURS = r".*/(?:pb_stub|triton_python_backend_utils)/"
 _FRAME = re.compile(
     rf'Current thread.*\n(?:  File.*\n)*?  File "(?!{_OURS})(.*)", line (\d+) in (.*)'
 )
+# The profiler's thread, while it sleeps.
+_IDLE_THREAD = re.compile(r"Thread 0x.*\n(?:  File.*\n)?.*/pb_stub/profiler.py.* in _listen\n\n")
 # How long a stub that has overrun gets to write where it is.
 _TRACE_SECONDS = 1.0
 # A hung driver or file system can keep even a killed process from exiting.
@@ -270,4 +272,4 @@ class Stub:
             message += f": {reason}"
         if frame := _FRAME.search(last_words):
             message += f". Last frame: {frame[1]}:{frame[2]} in {frame[3]}"
-        return kind(message, traceback=last_words)
+        return kind(message, traceback=_IDLE_THREAD.sub("", last_words))

@@ -6,6 +6,7 @@ an instance that uses it.
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import time
@@ -173,8 +174,8 @@ class Launcher:
         model, usual, on_line = self._model, self._interpreter, None
         variables = variables | {"PB_STUB_TITLE": f"pb-stub {model.name}/{model.version} {label}"}
         if self._catalog.options.logs_output:
-            variables["PB_STUB_LOGS"] = "1"
-            on_line = partial(model_log(model.name).info, "%s", about=self._about(label))
+            variables["PB_STUB_LOGS"], add = "1", model_log(model.name).add
+            on_line = partial(add, logging.INFO, "%s", event="output", about=self._about(label))
         return replace(usual, environment=usual.environment | variables, on_line=on_line)
 
     def _watch(self, instance: Instance, limits: Limits) -> None:

@@ -7,13 +7,15 @@ import logging
 from pb_runtime.errors import InferenceError
 from pb_runtime.log import get_log
 from pb_runtime.request import Request
-from pb_runtime.tracing.trace import Outcome
+from pb_runtime.tracing.trace import Outcome, shortened
 
 _log = get_log("pb_runtime.requests")
 logs_requests = _log.logger.isEnabledFor
 
 
 def note_outcome(request: Request, error: InferenceError | None, now_ns: int) -> None:
+    if error is None and request.cancelled:  # the model has answered, but nobody was listening
+        error = request.cancellation()
     started_ns = request.started_ns or now_ns
     queue_ns, compute_ns = started_ns - request.received_ns, now_ns - started_ns
     if (steps := request.step_times) is not None:
@@ -30,3 +32,12 @@ def note_outcome(request: Request, error: InferenceError | None, now_ns: int) ->
             about={"model": request.model_name, "version": str(request.model_version)}
             | request.ids(),
         )
+
+
+def note_refusal(request: Request, error: InferenceError) -> None:
+    """For one that no model has taken."""
+    if not request.received_ns and logs_requests(logging.DEBUG):
+        name, message = shortened(request.model_name), shortened(error.message)
+        about = {"model": name} | request.ids()
+        line = "model '%s': status=%s before its queue: %s"
+        _log.add(logging.DEBUG, line, name, error.code.value, message, about=about)

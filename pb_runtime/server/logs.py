@@ -90,6 +90,8 @@ class Logs(logging.Formatter):
         )
 
     def _wanted(self, record: logging.LogRecord) -> bool:
+        if getattr(record, "pb_event", "") == "output":  # it may be a dying model's last word
+            return True
         settings = self._settings_for(record)
         if record.levelno >= logging.ERROR:
             return bool(settings["log_error"])

@@ -10,6 +10,7 @@ import copy
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from opentelemetry import trace as api
@@ -93,5 +94,11 @@ def _span_of(parent: Parent) -> api.Span:
     if not parent.span_id:
         return api.INVALID_SPAN
     ids = int(parent.trace_id, 16), int(parent.span_id, 16)
-    state = api.TraceState.from_header([parent.state])
+    state = _parse_state(parent.state)
     return api.NonRecordingSpan(api.SpanContext(*ids, False, api.TraceFlags(1), state))
+
+
+@lru_cache(64)
+def _parse_state(header: str) -> api.TraceState:
+    """The library logs a warning each time that it parses a malformed one."""
+    return api.TraceState.from_header([header])

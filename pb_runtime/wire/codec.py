@@ -53,7 +53,7 @@ class RequestData:
     request_id: str = ""
     correlation_id: int | str = 0
     parameters: str = ""  # a JSON object
-    trace_context: str = ""
+    trace_context: str = ""  # JSON; a BLS call may put the token of the traced request before it
     offset: int = 0  # of the record, within its message
 
 

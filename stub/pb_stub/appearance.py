@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import logging
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
+from pb_stub import link
 from pb_stub.stub_host import StubHost
 
 _ARGUMENTS_AT = 45  # in /proc/PID/stat, among the fields after the command's name
@@ -30,7 +32,8 @@ def forward_logging(host: StubHost) -> None:
     usual = logging.StreamHandler.emit
 
     def emit(handler: Any, record: logging.LogRecord) -> None:
-        if handler.stream not in (sys.__stdout__, sys.__stderr__) or not host.is_connected:
+        is_printed = handler.stream in (sys.__stdout__, sys.__stderr__)
+        if not (is_printed and host.is_connected) or _interrupts_link():
             return usual(handler, record)
         level = min(max(record.levelno // 10 * 10, logging.INFO), logging.ERROR)
         try:
@@ -39,3 +42,9 @@ def forward_logging(host: StubHost) -> None:
             handler.handleError(record)
 
     logging.StreamHandler.emit = emit  # type: ignore[method-assign, assignment]
+
+
+def _interrupts_link() -> bool:
+    """Whether this is a signal handler or a finalizer, which could wait for its own thread."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_filename == link.__file__ for frame, _ in frames)

@@ -122,6 +122,8 @@ class OpenCalls:
             given.preferred_memory, given.preferred_device_id, given.request_id,
             given.correlation_id, given.parameters, given.trace_context,
         )  # fmt: skip
+        if request._traced_token:
+            data.trace_context = f"{request._traced_token}{data.trace_context}"
         self._open[call.token] = weakref.ref(call)
         try:
             unplaced: outgoing.Unplaced = []

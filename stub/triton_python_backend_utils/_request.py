@@ -47,6 +47,7 @@ class InferenceTrace:
 
     def __init__(self, context: str = "") -> None:
         self._context = context
+        self._token = 0  # by which the host knows the request
 
     def get_context(self) -> str | None:
         """The W3C trace context as a JSON object, or None if the request came with none."""
@@ -59,6 +60,7 @@ class InferenceRequest:
     _way_back: _host.WayBack | None = None
     _caller: _host.Host | None = None
     _decoded: RequestData | None = None
+    _traced_token = 0
     _record: tuple[RequestHead, bytes]
 
     def __init__(
@@ -94,7 +96,7 @@ class InferenceRequest:
         if parameters is not None:
             data.parameters = parameters_as_json(parameters)
         if trace is not None:
-            data.trace_context = trace._context
+            data.trace_context, self._traced_token = trace._context, trace._token
         if preferred_memory is not None:
             on_cpu = preferred_memory._type is MemoryType.TRITONSERVER_MEMORY_CPU
             data.preferred_memory = structs.MEMORY_CPU if on_cpu else structs.MEMORY_GPU
@@ -149,7 +151,9 @@ class InferenceRequest:
         return self._data.parameters or "{}"
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace(self._data.trace_context)
+        trace = InferenceTrace(self._data.trace_context)
+        trace._token = getattr(self._way_back, "token", self._traced_token)
+        return trace
 
     def requested_output_names(self) -> set[str]:
         """Every declared output, unless the caller chose some."""

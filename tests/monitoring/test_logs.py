@@ -128,6 +128,31 @@ def test_a_verbose_log_has_a_line_for_each_request(server, code, status):
     assert float(fields["compute_ms"]) >= 30 and float(fields["queue_ms"]) >= 0
 
 
+def test_a_refused_request_has_a_line_too(server):
+    assert run(server, "absent", "pass", "lost").status == 404
+    assert line_with(server, "absent", "status=NOT_FOUND")["request_id"] == "lost"
+
+
+def test_a_signal_handler_may_log_in_the_middle_of_a_flood(server):
+    code = """if True:
+        import signal
+        signal.signal(signal.SIGALRM, lambda *_: logging.warning("tick"))
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        for _ in range(3000):
+            logging.warning("x" * 1000)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert run(server, "plain", code).status == 200
+
+
+def test_what_a_crashing_model_prints_is_never_hidden(server):
+    server.request("POST", "/v2/logging", {"log_info": False})
+    reply = run(server, "plain", "os.write(2, b'fatal: no disk'); os.abort()")
+    line_with(server, "plain", "fatal: no disk")
+    server.request("POST", "/v2/logging", {"log_info": True})
+    assert b"model.py" in reply.body and b"profiler" not in reply.body
+
+
 def test_ps_shows_each_stubs_model_and_instance(server, model):
     run(server, model, "print('pids', os.getpid(), os.getppid())")
     own, parent = line_with(server, model, "pids").get("message").split()[1:]

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from grpc_clients import INFER, call, connect, request
 from monitoring.pipeline import write_pipeline
+from server import models
 from serving import PROTOCOLS, Server, refused, serve_after, tensors
 from support import wait_until
 
@@ -114,6 +116,22 @@ def test_a_failure_marks_its_spans(server, collector, protocol, model, phrase):
         infer(server, protocol, -1, model)
     spans = spans_of(collector, wait_until(lambda: collector.spans)[0].trace_id.hex())
     assert all(phrase in span.status.message for span in spans if span.name != "compute")
+
+
+def test_a_request_that_its_caller_gave_up_is_marked(tmp_path, collector):
+    models.write_held(tmp_path)
+    collector.spans.clear()
+    settings = "rate=1", "opentelemetry,bsp_schedule_delay=20"
+    with (
+        serve(tmp_path, collector.server_port, *settings) as server,
+        connect(server.grpc) as channel,
+    ):
+        pending = call(channel, INFER, [request("held", folder=tmp_path)])
+        wait_until((tmp_path / "reached").exists)
+        pending.cancel()
+        wait_until(lambda: len(collector.spans) == 3)
+    marked = {span.name for span in collector.spans if "CANCELLED" in span.status.message}
+    assert marked == {"InferRequest", "held"}
 
 
 def test_a_caller_that_does_not_sample_is_not_traced(server, collector):

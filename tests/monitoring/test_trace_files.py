@@ -81,6 +81,43 @@ def test_one_trace_has_the_face_the_steps_and_the_calls(root, tmp_path, protocol
     assert [path.name for path in tmp_path.iterdir()] == ["trace.json"]
 
 
+def test_a_call_from_a_thread_joins_the_request_that_it_names(root, tmp_path):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def relay(request):
+            call = pb_utils.InferenceRequest(
+                request.request_id(), 0, request.inputs(), [], "anything", trace=request.trace()
+            )
+            final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+            request.get_response_sender().send(call.exec(), final)
+
+        def execute(requests, pool=ThreadPoolExecutor()):
+            for request in requests:
+                pool.submit(relay, request)
+    """
+    config = """
+        max_batch_size: 4 model_transaction_policy { decoupled: true }
+        input { name: "IN" data_type: TYPE_FP32 dims: 1 }
+        dynamic_batching { max_queue_delay_microseconds: 100000000 }
+    """
+    relay = models.write_model(tmp_path, "relay", source, config)
+    flags = f"--trace-file={tmp_path}/t", "--trace-level=TIMESTAMPS", "--trace-rate=2"
+    with Server(relay, f"--model-repository={root / 'anything'}", *flags) as server:
+        client, answers = server.client("grpc"), []
+        client.start_stream(lambda result, error: answers.append(error))
+        for name in "abcd":
+            client.async_stream_infer(
+                "relay", tensors("grpc", {"IN": np.float32([[1]])}), request_id=name
+            )
+        client.stop_stream()
+        stop(server)
+    found = {trace["id"]: trace for trace in traces(tmp_path / "t")}
+    calls = [each for each in found.values() if "parent_id" in each]
+    pairs = [(each["request_id"], found[each["parent_id"]]["request_id"]) for each in calls]
+    assert answers == [None] * 4 and sorted(pairs) == [("b", "b"), ("d", "d")]
+
+
 def test_tensors_are_written_as_they_were(root, tmp_path):
     values = {
         "F": np.float32([[0.1, 2], [-3, 1e20]]),

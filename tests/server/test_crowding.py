@@ -145,7 +145,7 @@ def test_idle_connections_give_way_when_descriptors_are_short(root):
 
         def probe():
             wire = opened.enter_context(connect(server))
-            wire.sendall(b"GET /v2/health/live HTTP/1.1\r\n\r\n")
+            wire.sendall(b"GET /v2 HTTP/1.1\r\n\r\n")
             status, body = reply(wire)  # none is reset, though all came within the same second
             assert status == 200 or b"ulimit -n" in body
             time.sleep(0 if status == 200 else 0.2)

@@ -66,6 +66,8 @@ def _finish(rpc: Rpc, inference: Inference) -> None:
     if inference.call.ready or not inference.request.done:
         inference.call.close()
     if inference.traced is not None:
+        if inference.request.cancelled:
+            inference.traced.reply(inference.request.cancellation())
         inference.traced.end()
 
 
