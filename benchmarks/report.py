@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.harness import Row, duration
+from benchmarks.harness import ROWS, Row, duration
 
 COLUMNS = ("row", "work", "ours", "p99", "CPU", "peer", "peer's", "p99", "CPU", "result", "target")
 _GENERATED = re.compile(r"(<!-- make bench -->\n).*(<!-- end -->)", re.S)
@@ -57,12 +57,21 @@ def show(outcomes: list[Outcome]) -> None:
 
 
 def publish(outcomes: list[Outcome], page: Path) -> None:
-    """Replace the table in `page`, and draw the chart beside it."""
+    """Replace the rows of `page` that were measured. With all of Triton's, draw the chart too."""
+    text = page.read_text()
     measured = [outcome for outcome in outcomes if outcome.score is not None]
-    lines = [COLUMNS, ["---"] * len(COLUMNS), *(outcome.cells() for outcome in measured)]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{_machine()}.\n"
-    page.write_text(_GENERATED.sub(lambda old: old[1] + table + old[2], page.read_text()))
-    _draw([each for each in measured if "Triton" in each.row.peer], page.with_suffix(".svg"))
+    rows = {found[1]: found[0] for found in re.finditer(r"^\| (\S+) \|.*\n", text, re.MULTILINE)}
+    rows |= {outcome.row.name: _line(outcome.cells()) for outcome in measured}
+    lines = [_line(COLUMNS), _line(["---"] * len(COLUMNS)), *(rows.get(r.name, "") for r in ROWS)]
+    table = f"{''.join(lines)}\n{_machine()}.\n"
+    page.write_text(_GENERATED.sub(lambda old: old[1] + table + old[2], text))
+    beside_triton = [each for each in measured if "Triton" in each.row.peer]
+    if len(beside_triton) == sum("Triton" in row.peer for row in ROWS):
+        _draw(beside_triton, page.with_suffix(".svg"))
+
+
+def _line(cells) -> str:
+    return f"| {' | '.join(cells)} |\n"
 
 
 def _draw(outcomes: list[Outcome], path: Path) -> None:

@@ -31,7 +31,7 @@ def embeddings():
     try:
         from examples.embeddings.direct import Direct
         from examples.embeddings.download import ENSEMBLE, GRAPH, TOKENIZER, download
-    except ModuleNotFoundError:
+    except ImportError:
         return math.nan, None
     download()
     direct = Direct(TOKENIZER, GRAPH)

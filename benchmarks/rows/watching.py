@@ -1,7 +1,8 @@
 """What metrics and tracing cost a 64 B request.
 
 The differences are a few percent, which is less than perf_analyzer's runs differ by. So a plain
-socket asks two servers in short turns. The released version comes from this clone's history.
+socket asks two servers in short turns. One process can be a tenth slower than its twin for all its
+life, so each pair is started several times. The release comes from this clone's history.
 """
 
 import math
@@ -12,13 +13,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
 from benchmarks.harness import MODELS, SMALL, duration, interleave, payload, row, times_at_most
 from benchmarks.rows.served import serving
 
 RELEASE = "2bbead3"
-CALLS, ROUNDS = 300, 60
+CALLS, ROUNDS, STARTS = 300, 10, 9
 _BODY = payload(SMALL).tobytes()
 _REQUEST = (
     b"POST /v2/models/echo/infer HTTP/1.1\r\nInference-Header-Content-Length: 0\r\n"
@@ -78,7 +80,7 @@ def _calling(python: list[str]) -> Iterator:
 
 
 def _beside_release(side):
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+    with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(
             ["git", "archive", RELEASE], cwd=MODELS.parents[1], capture_output=True
         )
@@ -86,13 +88,20 @@ def _beside_release(side):
             return math.nan, None
         subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
         released = ["env", "-C", folder, f"PYTHONPATH={folder}/stub", sys.executable]
-        sides = [running.enter_context(side(python)) for python in ([sys.executable], released)]
-        return interleave(*sides, rounds=ROUNDS)
+        return _compare(partial(side, [sys.executable]), partial(side, released))
 
 
 def _with_flags(*flags: str):
-    with _asking([sys.executable], *flags) as ours, _asking([sys.executable]) as plain:
-        return interleave(ours, plain, rounds=ROUNDS)
+    return _compare(partial(_asking, [sys.executable], *flags), partial(_asking, [sys.executable]))
+
+
+def _compare(start_ours, start_peer):
+    """The figures of the pair whose ratio is the median."""
+    pairs = []
+    for _ in range(STARTS):
+        with start_ours() as ours, start_peer() as peer:
+            pairs.append(interleave(ours, peer, rounds=ROUNDS))
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[STARTS // 2]
 
 
 @row("watch-embedded", "64 B echo, default settings", "the release", times_at_most(1.03), _show)

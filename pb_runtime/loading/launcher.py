@@ -37,7 +37,7 @@ _LOST_THREADS = (
     " Start them in after_fork(self, args), and see that they hold no lock"
 )
 _SHARED_CHANNELS = (
-    "model '%s' has %d pipes or sockets open, which its instances will share, since they are"
+    "model '%s' has pipes or sockets open (%d), which its instances will share, since they are"
     " forks. If execute() uses one, such as a connection or a pool of processes, an instance can"
     ' get another\'s answer. Open them in after_fork(self, args), or set PB_PRELOAD to "import"'
 )

@@ -79,7 +79,7 @@ def test_pipes_that_the_forks_would_share_get_a_warning(tmp_path, open_runtime, 
     for name, body in bodies.items():
         write_probe(tmp_path, name, f"{body}\ndel Probe.after_fork", count=2, PRELOAD="initialize")
     open_runtime(tmp_path)
-    wait_until(lambda: re.search(r"'piped' has \d pipes or sockets open", caplog.text))
+    wait_until(lambda: re.search(r"'piped' has pipes or sockets open \(\d\)", caplog.text))
     assert "'awaiting' has" not in caplog.text
 
 
