@@ -18,6 +18,7 @@ import random
 import signal
 import socket
 import sys
+from _thread import start_new_thread  # now, before a model has gevent replace it
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -27,6 +28,7 @@ from typing import Any
 import msgpack
 
 from pb_runtime import linux
+from pb_runtime.queues import SimpleQueue
 from pb_runtime.wire import doorbell
 from pb_stub import quiet_fork
 from pb_stub.glimpse import Glimpse, glimpse, switching
@@ -50,13 +52,16 @@ def stand_by(fork_socket: socket.socket, model: ModelThreads) -> None:
                 faulthandler.register(doorbell.STACK_SIGNAL, file, all_threads=False)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         try:
-            _thread.start_new_thread(_listen, (fork_socket, model))
+            started: SimpleQueue[None] = SimpleQueue()
+            start_new_thread(_listen, (fork_socket, model, started))
+            started.get()  # Python 3.15 writes no stack at a crash while a thread has yet to run
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _listen(fork_socket: socket.socket, model: ModelThreads) -> None:
+def _listen(fork_socket: socket.socket, model: ModelThreads, started: SimpleQueue[None]) -> None:
     quiet_fork.own_threads.add(_thread.get_ident())
+    started.put(None)
     with suppress(OSError):
         while (request := socket.recv_fds(fork_socket, 1, 1))[0]:
             for fd in request[1]:
@@ -64,7 +69,7 @@ def _listen(fork_socket: socket.socket, model: ModelThreads) -> None:
                 first = _first_glimpse()
                 os.set_inheritable(fd, False)
                 try:
-                    _thread.start_new_thread(_serve, (fd, model, first))
+                    start_new_thread(_serve, (fd, model, first))
                 except RuntimeError:
                     os.close(fd)
     quiet_fork.own_threads.discard(_thread.get_ident())
