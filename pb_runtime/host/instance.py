@@ -83,7 +83,6 @@ class Instance:
         """At every boot, `prepare` readies a stub and returns its capacity."""
         self.model_name = model_name
         self.title = f"model '{model_name}'"
-        self.label = ""  # among those of its model's version
         self.about: About = {}
         self.template: Instance | None = None  # whose fork each of its stubs is
         self.is_waking = False  # it is a sleeping model's first, and has not been ready yet
@@ -294,6 +293,11 @@ class Instance:
             self.state, self.error = State.FAILED, error
             self.listener.instance_changed(self)
             self._reactor.conditions.review()
+
+    @property
+    def label(self) -> str:
+        """Its name among those of its model's version."""
+        return self.about.get("instance", "")
 
     @property
     def boot_verb(self) -> str:

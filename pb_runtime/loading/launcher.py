@@ -131,7 +131,7 @@ class Launcher:
         if self._model.closed:
             raise self._model.stopped_error()
         template = None
-        label = plan.arguments(self._model, place)["model_instance_name"]
+        label = plan.name_of(place)
         starter: Starter
         starter = own = self._interpreter_for(label, plan.threads.variables)
         if plan.preload and not self._interpreter.in_process:
@@ -145,7 +145,7 @@ class Launcher:
             }
             starter = Forker(template, settings, own.on_line)
         instance = Instance(self._model.name, self._services, starter, self._prepare)
-        instance.template, instance.label, instance.about = template, label, self._about(label)
+        instance.template, instance.about = template, self._about(label)
         self._plans[instance] = plan, place
         self._model.pool.add(instance)
         self._watch(instance, self._limits)
@@ -160,7 +160,7 @@ class Launcher:
             variables = plan.threads.for_template() | {"PB_STUB_TEMPLATE": "1"}
             starter = self._interpreter_for(label, variables)
             template = Template(self._model.name, self._services, starter, self._prepare_template)
-            template.label, template.about = label, self._about(label)
+            template.about = self._about(label)
             self._templates[key] = template
             self._plans[template] = plan, place
             self._model.pool.templates.append(template)

@@ -50,13 +50,16 @@ class PoolPlan:
         """The config's own first. Those beyond its count go to its groups in turn."""
         return itertools.islice(_places(self.config), self.most)
 
+    def name_of(self, place: Place) -> str:
+        return f"{self.config['instance_group'][place[0]]['name']}_{place[1]}"
+
     def arguments(self, model: Model, place: Place) -> dict[str, str]:
         """Of `initialize`."""
         group = self.config["instance_group"][place[0]]
         return {
             "model_config": json.dumps(self.config),
             "model_instance_kind": group["kind"].removeprefix("KIND_"),
-            "model_instance_name": f"{group['name']}_{place[1]}",
+            "model_instance_name": self.name_of(place),
             "model_instance_device_id": str(place[2]),
             "model_repository": str(model.directory),
             "model_version": str(model.version),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from pb_runtime.host.instance import State
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.model import Model
@@ -44,11 +42,7 @@ def _of_version(model: Model) -> VersionSnapshot:
         evictions=model.pool.evictions,
         latencies=model.latencies.snapshot(),
         load_seconds=model.load_ns / 1e9,
-        stubs=[
-            (each.label, each.stub.pid)
-            for each in model.pool.processes()
-            if each.stub and each.stub.pid != os.getpid()  # or it is a thread of the host
-        ],
+        stubs=model.pool.labelled_pids(),
     )
 
 

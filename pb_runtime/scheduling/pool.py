@@ -55,9 +55,13 @@ class InstancePool:
         """The templates too."""
         return [*self.active, *self._draining, *self.templates]
 
-    def own_pids(self) -> list[int]:
+    def labelled_pids(self) -> list[tuple[str, int]]:
         """Without the host's, in which a stub may be a thread."""
-        return [e.stub.pid for e in self.processes() if e.stub and e.stub.pid != os.getpid()]
+        running = [(each.label, each.stub.pid) for each in self.processes() if each.stub]
+        return [(label, pid) for label, pid in running if pid != os.getpid()]
+
+    def own_pids(self) -> list[int]:
+        return [pid for _, pid in self.labelled_pids()]
 
     def restarts(self) -> int:
         return self._past_restarts + sum(instance.restarts for instance in self.all())
