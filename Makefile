@@ -19,14 +19,15 @@ micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --
 endef
 
 .PHONY: test test-conda test-installs test-clients test-cupy test-gpu test-examples test-ray
-.PHONY: test-faults test-monitoring test-preload lint demo bench chaos soak fuzz
+.PHONY: test-faults test-monitoring test-preload test-torch test-storage test-deploy
+.PHONY: lint demo bench chaos soak fuzz
 
 # A file's tests share their runtimes, so each file stays on one worker.
 # GPUs are hidden, since a model with no instance_group gets an instance on each.
 test: $(VENV)/.dev
 	$(BIN)/python tests/authoring/second_environment.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile \
-		--ignore tests/faults --ignore tests/monitoring $(ARGS)
+		$(addprefix --ignore tests/,faults monitoring storage) $(ARGS)
 
 test-faults: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile tests/faults $(ARGS)
@@ -52,6 +53,18 @@ test-monitoring: $(VENV)/.dev $(VENV)/monitoring/.installed
 # CuPy is half a GiB, and the other tests show that nothing needs it, so it lies apart.
 test-cupy: $(VENV)/.dev $(VENV)/.cupy
 	PYTHONPATH=$(VENV)/cupy $(BIN)/python -m pytest tests/gpu/test_cupy.py $(ARGS)
+
+# PyTorch is large, and the other tests show that nothing else needs it, so it lies apart.
+test-torch: $(VENV)/torch/.installed
+	CUDA_VISIBLE_DEVICES= $(<D)/bin/python -m pytest -n 2 --dist loadfile -m torch tests/backends $(ARGS)
+
+# Buckets, and environments that are built from requirements.
+test-storage: $(VENV)/.dev $(VENV)/storage/.installed
+	PATH="$(abspath $(VENV))/storage/bin:$$PATH" CUDA_VISIBLE_DEVICES= \
+		$(BIN)/python -m pytest -n 2 --dist loadfile tests/storage $(ARGS)
+
+test-deploy: $(VENV)/.dev
+	$(BIN)/python -m pytest -m deploy tests/deploy $(ARGS)
 
 test-gpu: $(VENV)/.gpu
 	PB_TEST_GPU=real $(BIN)/python -m pytest tests/gpu $(ARGS)
@@ -112,6 +125,16 @@ $(VENV)/clients/.installed: | $(BIN)/python
 
 $(VENV)/monitoring/.installed: Makefile | $(BIN)/python
 	$(CONDA_CREATE) prometheus otel-tui
+	@touch $@
+
+$(VENV)/storage/.installed: | $(BIN)/python
+	$(CONDA_CREATE) seaweedfs
+	@touch $@
+
+$(VENV)/torch/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,torch]' \
+		torch==2.13.0
 	@touch $@
 
 $(VENV)/.cupy: | $(BIN)/python

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from functools import cache, cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from pb_runtime import log
@@ -29,6 +28,7 @@ from pb_runtime.loading.catalog import STOP_SECONDS as STOP_SECONDS
 from pb_runtime.loading.catalog import Catalog
 from pb_runtime.loading.neighbours import NeighbourlyCatalog
 from pb_runtime.loading.poller import Poller
+from pb_runtime.loading.roots import Location as Location
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.signals import is_from_our_code, is_held, released
 from pb_runtime.models.latencies import LatencyFolder
@@ -61,7 +61,9 @@ _DRAIN_SHARE = 0.8
 
 
 class Engine:
-    def __init__(self, roots: Sequence[Path], arena_limit: int | None, options: Options) -> None:
+    def __init__(
+        self, roots: Sequence[Location], arena_limit: int | None, options: Options
+    ) -> None:
         """Starts with no model loaded."""
         _require_real_threads()
         limit = default_limit() if arena_limit is None else int(arena_limit)

@@ -21,6 +21,7 @@ class Options:
     cpu_fallback: bool = False
     strict: bool = False
     backend_directory: Path | None = None
+    model_config_name: str = ""  # picks each model's configs/NAME.pbtxt, where it has one
     in_process: bool = False
     loads_neighbours: bool = False  # a model beside the path is loaded when another needs it
     loads_awake: bool = False  # a model that could start asleep does not

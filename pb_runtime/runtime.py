@@ -58,6 +58,7 @@ class Runtime:
         memory_limit: The most bytes of memory for the models' processes. To keep it, idle models
             whose PB_MIN_INSTANCES is 0 are put to sleep.
         model_options: `PB_*` parameters, for each model whose config does not set them.
+        model_config_name: Use a model's `configs/NAME.pbtxt`, where it has one, as its config.
 
     Returns once every model is ready, or raises an InferenceError that names the one that failed.
 
@@ -83,6 +84,7 @@ class Runtime:
         in_process: bool = False,
         memory_limit: float | None = None,
         model_options: Mapping[str, str | float | bool] | None = None,
+        model_config_name: str | None = None,
     ) -> None:
         if memory_limit is not None and not (
             isinstance(memory_limit, Real) and SMALLEST_LIMIT <= float(memory_limit) < math.inf
@@ -92,12 +94,13 @@ class Runtime:
         options = Options(
             memory_limit=None if memory_limit is None else int(memory_limit),
             model_options=check_model_options(model_options or {}),
+            model_config_name=model_config_name or "",
             cpu_fallback=cpu_fallback,
             strict=strict,
             in_process=in_process,
             backend_directory=None if backend_directory is None else absolute(backend_directory),
         )
-        self._engine = engine = Engine([absolute(path)], arena_limit, self._adjust(options))
+        self._engine = engine = Engine([path], arena_limit, self._adjust(options))
         # Whether it is dropped or the program ends, models are finalized.
         self._closer = weakref.finalize(self, _close_soon, engine)
         self._closer.atexit = False

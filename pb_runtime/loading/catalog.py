@@ -24,6 +24,7 @@ from pb_runtime.host.instance import State
 from pb_runtime.loading import overrides
 from pb_runtime.loading.loader import Loader, load_ensemble
 from pb_runtime.loading.memory import MemoryLimit
+from pb_runtime.loading.roots import Location, Roots
 from pb_runtime.loading.turns import Turns
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
@@ -35,7 +36,7 @@ from pb_runtime.models.router import Router
 from pb_runtime.options import Options
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.repository.config import is_ensemble
-from pb_runtime.repository.discovery import overlooked, version_folders
+from pb_runtime.repository.discovery import version_folders
 from pb_runtime.scheduling.deadlock import break_deadlock
 from pb_runtime.scheduling.ensemble_plan import steps_of
 
@@ -46,19 +47,18 @@ Listing = Callable[[], dict[str, ModelSource]]
 
 class Catalog(Router):
     def __init__(
-        self, reactor: Reactor, arena: Arena, roots: Sequence[Path], options: Options
+        self, reactor: Reactor, arena: Arena, roots: Sequence[Location], options: Options
     ) -> None:
         super().__init__()
         self.reactor = reactor
         self.arena = arena
-        self.roots = roots
+        self._roots = Roots(roots, options)
         self.options = options
         self.metrics = Metrics()
         self.memory = MemoryLimit(reactor, self.entries, options.memory_limit)
         self._turns = Turns(reactor, options.loads_at_once)
         self._loaders: dict[Model, Loader] = {}
         self._overrides: list[ModelSource] = []
-        self._overlooked: set[Path] = set()  # each gets one warning
         self._closed = False
 
     def require_open(self) -> None:
@@ -68,25 +68,7 @@ class Catalog(Router):
     # Loading. These block.
 
     def discover(self, allow_empty: bool = False) -> dict[str, ModelSource]:
-        """A server's repository may be empty for now, and must not hide the others."""
-        sources: dict[str, ModelSource] = {}
-        for root in self.roots:
-            try:
-                found = repository.discover(root)
-            except InferenceError as error:
-                if allow_empty and error.code is Code.NOT_FOUND and root.is_dir():
-                    continue
-                raise
-            for file in set(overlooked(root)) - self._overlooked:
-                self._overlooked.add(file)
-                message = "%s is not read in a version folder, so %s is no model; move it there"
-                log.warning(message, file, file.parents[1])
-            for name, source in found.items():
-                if name in sources:
-                    places = f"{sources[name].directory} and {source.directory}"
-                    raise InferenceError(f"model '{name}' is in both {places}", Code.INVALID_ARG)
-                sources[name] = source
-        return {**sources, **self.options.stand_ins}
+        return {**self._roots.discover(allow_empty), **self.options.stand_ins}
 
     def load_all(self, names: Iterable[str]) -> list[Future[None]]:
         """Start loading models side by side. BLS from one's `initialize` waits for another."""
@@ -171,7 +153,7 @@ class Catalog(Router):
         if name not in (sources := listing()):
             message = f"failed to poll from model repository, which holds {list(sources)}"
             raise NotInRepository(message)
-        return sources[name]
+        return self._roots.fetch(sources[name])
 
     def _replace(self, entry: Entry, source: ModelSource, override: str | None) -> None:
         entry.found = True
@@ -302,6 +284,7 @@ class Catalog(Router):
                 self._unpark(entry)
         for source in self._overrides:
             overrides.remove(source)
+        self._roots.close()
 
     def _retire(self, entry: Entry, models: list[Model], patience: float | None) -> None:
         def is_drained() -> bool:
