@@ -15,6 +15,7 @@ from pb_runtime import repository
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.repository import Config, ModelSource
 from pb_runtime.repository.discovery import SCRIPT_FILE, subfolders
+from pb_runtime.repository.model_files import file_name
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,21 @@ def find_program(
         return ModelProgram(theirs[name], (theirs[name].parent,), config)
     if name in ours:
         repository.model_file(source, config, version_dir)  # says what is wrong with the layout
-        return ModelProgram(ours[name], (), config)
+        return ModelProgram(ours[name], (), _with_file(config, version_dir))
     raise InferenceError(
         f"there is no backend '{name}'; this runtime has"
         f" {', '.join(sorted({'python', *ours, *theirs}))}. {_how_to_add(name, backend_directory)}",
         Code.UNSUPPORTED,
     )
+
+
+def _with_file(config: Config, version_dir: Path) -> Config:
+    """A built-in backend is told which file to load, since versions can differ in that."""
+    name = file_name(config, version_dir)
+    config = config | {"default_model_filename": name}
+    if config["backend"] == "pytorch" and not config["platform"]:
+        config["platform"] = "torch_aoti" if name.endswith(".pt2") else "pytorch_libtorch"
+    return config
 
 
 def _backends_in(directory: Path | None) -> dict[str, Path]:

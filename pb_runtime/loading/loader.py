@@ -31,7 +31,6 @@ from pb_runtime.loop.threads import in_parallel
 from pb_runtime.models.model import Model
 from pb_runtime.options import count_option, flag_option
 from pb_runtime.repository import Config, ModelSource, lfs
-from pb_runtime.repository.config import DEFAULT_FILES
 from pb_runtime.scheduling.dynamic import DynamicBatcher
 from pb_runtime.scheduling.ensemble import Ensemble
 from pb_runtime.scheduling.sequence import SequenceBatcher
@@ -130,14 +129,9 @@ class Loader:
             self._load(is_wanted)
         except InferenceError as error:
             # The model may have opened one itself, and failed in words that do not say so.
-            if (pointer := self._files.find_lfs_pointer()) and pointer != self._backends_own_file():
+            if "Git LFS" not in error.message and (pointer := self._files.find_lfs_pointer()):
                 raise restate(error, f"{error.message}. Note {pointer}: {lfs.POINTER}") from None
             raise
-
-    def _backends_own_file(self) -> Path:
-        """A built-in backend looks at this one itself."""
-        name = self._config["default_model_filename"] or DEFAULT_FILES.get(self._config["backend"])
-        return self._folder / str(name) if not self._program.import_path else Path()
 
     def _load(self, is_wanted: bool) -> None:
         catalog, model, launcher = self._catalog, self.model, self._launcher

@@ -9,6 +9,7 @@ from pb_runtime.errors import Code, InferenceError
 
 from .config import DEFAULT_FILES, Config, empty_config, is_ensemble
 from .discovery import CONFIG_FILE, ModelSource, entries, unreadable, version_folders
+from .model_files import EXPORTED_FILE, TORCH_PLATFORM_FILES
 from .parsing import PLACEHOLDER, parse_config, parse_json_config
 from .text import decode
 
@@ -102,4 +103,8 @@ def _implied_backend(source: ModelSource, config: Config) -> str:
         folders = version_folders(source.directory).values()
         present = {entry.name for folder in folders for entry in entries(folder)}
     # Python comes first: a model.onnx beside a model.py is that script's data.
-    return next((backend for backend, file in DEFAULT_FILES.items() if file in present), "python")
+    for backend, file in DEFAULT_FILES.items():
+        if file in present:
+            return backend
+    is_torch = EXPORTED_FILE in present or config["platform"] in TORCH_PLATFORM_FILES
+    return "pytorch" if is_torch else "python"

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from pb_runtime.errors import Code, InferenceError
 
-from .config import DEFAULT_FILES, Config, invalid, is_ensemble
-from .discovery import SCRIPT_FILE, ModelSource, entries, subfolders, version_folders
+from .config import Config, invalid, is_ensemble
+from .discovery import ModelSource, entries, subfolders, version_folders
+from .model_files import file_name
 
 
 def versions(source: ModelSource, config: Config) -> dict[int, Path]:
@@ -19,6 +20,7 @@ def versions(source: ModelSource, config: Config) -> dict[int, Path]:
     present = version_folders(source.directory)
     if not present:
         if not is_ensemble(config):
+            _refuse_file_outside_version(source, config, source.directory / "1")
             raise _no_version(source, config)
         # An ensemble's version folder is empty, and git does not keep empty folders.
         present = {1: source.directory / "1"}
@@ -45,12 +47,11 @@ def versions(source: ModelSource, config: Config) -> dict[int, Path]:
 
 def model_file(source: ModelSource, config: Config, version_dir: Path) -> Path:
     """The file that one version's backend loads."""
-    name = _file_name(config)
+    name = file_name(config, version_dir)
     file = source.script or version_dir / name
     if os.path.exists(file):
         return file
-    if os.path.exists(source.directory / name):
-        raise _outside_version(source, name, version_dir)
+    _refuse_file_outside_version(source, config, version_dir)
     held = ", ".join(entry.name for entry in entries(version_dir))
     if os.path.islink(file):
         detail = "it is a link to nothing"
@@ -61,27 +62,21 @@ def model_file(source: ModelSource, config: Config, version_dir: Path) -> Path:
     raise InferenceError(f"model '{source.name}': {file} does not exist; {detail}", Code.NOT_FOUND)
 
 
-def _file_name(config: Config) -> str:
-    return str(config["default_model_filename"]) or DEFAULT_FILES.get(
-        config["backend"], SCRIPT_FILE
-    )
-
-
-def _outside_version(source: ModelSource, name: str, version_dir: Path) -> InferenceError:
-    return InferenceError(
-        f"model '{source.name}': {source.directory / name} is outside a version folder; "
-        f"move it to {version_dir / name}",
-        Code.NOT_FOUND,
-    )
+def _refuse_file_outside_version(source: ModelSource, config: Config, version_dir: Path) -> None:
+    name = file_name(config, source.directory)
+    if os.path.exists(source.directory / name):
+        raise InferenceError(
+            f"model '{source.name}': {source.directory / name} is outside a version folder; "
+            f"move it to {version_dir / name}",
+            Code.NOT_FOUND,
+        )
 
 
 def _no_version(source: ModelSource, config: Config) -> InferenceError:
-    name, first = _file_name(config), source.directory / "1"
-    if os.path.exists(source.directory / name):
-        return _outside_version(source, name, first)
-    problem = f"{source.directory} has no version folder; create {first / name}"
+    first = source.directory / "1"
+    problem = f"{source.directory} has no version folder; create {first / file_name(config, first)}"
     for folder in subfolders(source.directory):
-        if os.path.exists(folder / name):
+        if os.path.exists(folder / file_name(config, folder)):
             problem = (
                 f"{folder} is not a version folder, whose name is a whole number "
                 f"with no leading zero; rename it to {first}"
