@@ -9,6 +9,7 @@ from typing import Any
 from pb_runtime.snapshots.histograms import DEFAULT_BUCKETS, configured_buckets
 
 from .config import Config
+from .ragged_checks import JOINING_BACKENDS
 
 _HONOURED = {
     "name",
@@ -64,9 +65,12 @@ def ignored_fields(config: Config) -> list[str]:
 
 
 def _honoured_by_backend(config: Config) -> set[str]:
+    fields = {"batch_input", "batch_output"} if config["backend"] in JOINING_BACKENDS else set()
     if config["backend"] != "python" and config["runtime"] == "model.py":
-        return {"runtime"}  # this is what a Python-based backend is
-    return {"optimization.graph"} if config["backend"] == "onnxruntime" else set()
+        fields.add("runtime")  # this is what a Python-based backend is
+    elif config["backend"] == "onnxruntime":
+        fields.add("optimization.graph")
+    return fields
 
 
 def _is_set_at(value: Any, path: list[str]) -> bool:

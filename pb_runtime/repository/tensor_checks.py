@@ -7,6 +7,7 @@ known, and a reshape always fits. Declaring no tensors at all is valid.
 import math
 
 from .config import Config, invalid
+from .ragged_checks import check_ragged
 
 
 def check_tensors(config: Config) -> None:
@@ -28,6 +29,7 @@ def check_tensors(config: Config) -> None:
                 raise invalid(
                     config, f"{label} is {tensor['format']}, so needs 3 dims, got {tensor['dims']}"
                 )
+    check_ragged(config)
 
 
 def check_type_and_dims(config: Config, label: str, tensor: Config) -> None:

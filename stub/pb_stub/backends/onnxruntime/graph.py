@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
-
-Config = dict[str, Any]
+from pb_stub.backends import ragged
+from pb_stub.backends.settings import Config, inner_dims
 
 DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
 
@@ -70,6 +70,8 @@ def complete(config: Config, graph: Graph, batch_size: int = DEFAULT_MAX_BATCH_S
         config.setdefault("dynamic_batching", {})
 
     implicit = {(side, entry["name"]) for side, entry in _of_sequences(config)}
+    implicit |= {("input", name) for name in _targets(config, "batch_input")}
+    scattered = _targets(config, "batch_output")
     servable = {name: port for name, port in graph.outputs.items() if port.data_type}
     for side, ports, wanted in (
         ("input", graph.inputs, graph.required),
@@ -81,14 +83,24 @@ def complete(config: Config, graph: Graph, batch_size: int = DEFAULT_MAX_BATCH_S
             if (side, name) not in implicit
         ]
         for entry in config[side]:
+            if side == "output" and entry["name"] in scattered and not entry["dims"]:
+                raise pb_utils.TritonModelException(
+                    f"output '{entry['name']}' is a batch_output, so the graph does not give the"
+                    " shape of one request's part; declare its dims in the config"
+                )
             _fill(entry, _find(side, entry["name"], ports), config["max_batch_size"] > 0)
+
+
+def _targets(config: Config, field: str) -> set[str]:
+    """The config may be one that the host has yet to check."""
+    return {name for entry in config[field] for name in entry["target_name"]}
 
 
 def _can_batch(config: Config, graph: Graph) -> bool:
     ports = graph.required | {name: p for name, p in graph.outputs.items() if p.data_type}
     # Dims that spell out the graph's whole shape leave no room for a batch.
     spelled_out = any(
-        entry["dims"] and len(_inner_dims(entry)) == len(ports[entry["name"]].shape)
+        entry["dims"] and len(inner_dims(entry)) == len(ports[entry["name"]].shape)
         for entry in (*config["input"], *config["output"])
         if entry["name"] in ports
     )
@@ -98,7 +110,9 @@ def _can_batch(config: Config, graph: Graph) -> bool:
 def _fill(entry: Config, port: Terminal, batched: bool) -> None:
     if entry["data_type"] == "TYPE_INVALID":
         entry["data_type"] = port.data_type
-    if not entry["dims"]:
+    if not entry["dims"] and entry.get("allow_ragged_batch"):
+        entry["dims"] = [-1]
+    elif not entry["dims"]:
         dims = port.shape[1:] if batched else port.shape
         entry["dims"] = dims or [1]
         if batched and not dims:
@@ -114,7 +128,7 @@ def check(config: Config, graph: Graph) -> None:
     declared = _declared(config)
     for side, entry in declared:
         port = _find(side, entry["name"], graph.inputs if side == "input" else graph.outputs)
-        if problem := _contradiction(entry, port, config["max_batch_size"]):
+        if problem := _contradiction(config, side, entry, port):
             raise pb_utils.TritonModelException(f"{side} '{entry['name']}' {problem}")
     fed = {entry["name"]: entry for side, entry in declared if side == "input"}
     for name in graph.required:
@@ -133,7 +147,9 @@ def scalar_inputs(config: Config, graph: Graph) -> set[str]:
         for side, entry in _declared(config)
         if side == "input"
         and not graph.inputs[entry["name"]].shape
-        and _inner_dims(entry) == one_element
+        and not entry.get("allow_ragged_batch")
+        and "kind" not in entry
+        and inner_dims(entry) == one_element
     }
     # onnxruntime would take a batch of them, and broadcast one request's value over another's.
     if names and config["max_batch_size"] > 1:
@@ -145,7 +161,16 @@ def scalar_inputs(config: Config, graph: Graph) -> set[str]:
 
 
 def _declared(config: Config) -> list[tuple[str, Config]]:
-    return [*((side, entry) for side in _SIDES for entry in config[side]), *_of_sequences(config)]
+    """Every tensor that the graph is given or asked for. Only a batch input has a `kind`."""
+    return [
+        *((side, entry) for side in _SIDES for entry in config[side]),
+        *_of_sequences(config),
+        *(
+            ("input", entry | {"name": name})
+            for entry in config["batch_input"]
+            for name in entry["target_name"]
+        ),
+    ]
 
 
 def _find(side: str, name: str, ports: dict[str, Terminal]) -> Terminal:
@@ -160,30 +185,38 @@ def _find(side: str, name: str, ports: dict[str, Terminal]) -> Terminal:
     return ports[name]
 
 
-def _contradiction(entry: Config, port: Terminal, max_batch_size: int) -> str | None:
+def _contradiction(config: Config, side: str, entry: Config, port: Terminal) -> str | None:
     if entry["data_type"] != port.data_type:
         return f"is {entry['data_type']} in the config, but {port.data_type} in the graph"
-    if entry.get("allow_ragged_batch"):
-        return "has allow_ragged_batch, which the onnxruntime backend does not support"
-    if not port.shape:
+    if not port.shape or (side == "output" and entry["name"] in ragged.batch_outputs(config)):
         return None
+    if entry.get("allow_ragged_batch") and port.shape != [-1]:
+        return (
+            "has allow_ragged_batch, so it reaches the graph flat, with the shape [-1];"
+            f" the graph takes {port.shape}"
+        )
+    if "kind" in entry:
+        rank = 2 if entry["kind"] == "BATCH_ITEM_SHAPE" else 1
+        if len(port.shape) != rank:
+            return f"is a {entry['kind']}, of rank {rank}, but the graph takes {port.shape}"
+    if entry.get("allow_ragged_batch") or "kind" in entry:
+        return None
+    return _shape_contradiction(entry, port, config["max_batch_size"])
+
+
+def _shape_contradiction(entry: Config, port: Terminal, max_batch_size: int) -> str | None:
     if max_batch_size and port.shape[0] != -1 and (port.shape[0], max_batch_size) != (1, 1):
         return (
             f"has the shape {port.shape} in the graph, whose fixed first dimension cannot be a"
             " batch; set max_batch_size to 0, or export the graph with a variable first dimension"
         )
-    shape = [-1, *_inner_dims(entry)] if max_batch_size else _inner_dims(entry)
+    shape = [-1, *inner_dims(entry)] if max_batch_size else inner_dims(entry)
     if len(shape) == len(port.shape) and all(
         -1 in sizes or sizes[0] == sizes[1] for sizes in zip(shape, port.shape, strict=True)
     ):
         return None
     note = " (max_batch_size adds the first dimension)" if max_batch_size else ""
     return f"has the shape {shape} in the config{note}, but {port.shape} in the graph"
-
-
-def _inner_dims(entry: Config) -> list[int]:
-    dims: list[int] = entry["reshape"]["shape"] if "reshape" in entry else entry["dims"]
-    return dims
 
 
 def _of_sequences(config: Config) -> Iterator[tuple[str, Config]]:
