@@ -41,7 +41,7 @@ class NeighbourlyCatalog(Catalog):
             if name not in own and len(own) == 1:
                 (source,) = own.values()
                 folder = source.directory.parent / name
-                found = repository.discover(folder).get(name)
+                found = repository.discover(folder, self.options.model_config_name).get(name)
                 is_alone = source.directory.name != source.name  # a file such as echo.py
                 if found and found.directory == folder and not is_alone:
                     self.neighbours[name] = found

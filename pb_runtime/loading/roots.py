@@ -11,7 +11,7 @@ from pb_runtime.errors import Code, InferenceError
 from pb_runtime.log import log
 from pb_runtime.options import Options
 from pb_runtime.repository import ModelSource
-from pb_runtime.repository.discovery import absolute, overlooked
+from pb_runtime.repository.discovery import absolute, check_config_name, overlooked
 
 Location = str | os.PathLike[str]
 
@@ -20,6 +20,7 @@ class Roots:
     """Its methods block, and run without the runtime's lock."""
 
     def __init__(self, locations: Sequence[Location], options: Options) -> None:
+        self._config_name = check_config_name(options.model_config_name)
         self._roots = [absolute(location) for location in locations]
         self._overlooked: set[Path] = set()  # each gets one warning
 
@@ -28,12 +29,12 @@ class Roots:
         sources: dict[str, ModelSource] = {}
         for root in self._roots:
             try:
-                found = repository.discover(root)
+                found = repository.discover(root, self._config_name)
             except InferenceError as error:
                 if allow_empty and error.code is Code.NOT_FOUND and root.is_dir():
                     continue
                 raise
-            for file in set(overlooked(root)) - self._overlooked:
+            for file in set(overlooked(root, self._config_name)) - self._overlooked:
                 self._overlooked.add(file)
                 message = "%s is not read in a version folder, so %s is no model; move it there"
                 log.warning(message, file, file.parents[1])

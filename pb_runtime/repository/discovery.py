@@ -12,9 +12,11 @@ from pathlib import Path
 from pb_runtime.errors import Code, InferenceError
 
 CONFIG_FILE = "config.pbtxt"
+CONFIGS_FOLDER = "configs"
 SCRIPT_FILE = "model.py"
 
 _VERSION = re.compile(r"0|[1-9][0-9]*")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
 _CLUTTER = ("__pycache__", "__MACOSX")
 
 
@@ -33,12 +35,31 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def discover(path: str | os.PathLike[str]) -> dict[str, ModelSource]:
-    """The models at `path`: a repository, one model's folder, or a lone .py file."""
+def is_url(location: str | os.PathLike[str]) -> bool:
+    return isinstance(location, str) and _SCHEME.match(location) is not None
+
+
+def check_config_name(name: str) -> str:
+    """Raises ValueError for a name that cannot be the NAME of configs/NAME.pbtxt."""
+    if not isinstance(name, str) or re.search(r"[\s/\0]|\.pbtxt$", name):
+        raise ValueError(
+            f"a model config name is the NAME of {CONFIGS_FOLDER}/NAME.pbtxt, with no space,"
+            f" slash or suffix; got {name!r}"
+        )
+    return name
+
+
+def discover(path: str | os.PathLike[str], config_name: str = "") -> dict[str, ModelSource]:
+    """The models at `path`: a repository, one model's folder, or a lone .py file.
+
+    A model that has configs/`config_name`.pbtxt gets that file in place of its config.pbtxt.
+    """
     root = absolute(path)
     try:
         root.stat()
-        sources = _in_folder(root) if root.is_dir() else [_from_file(root)]
+        sources = (
+            _in_folder(root, config_name) if root.is_dir() else [_from_file(root, config_name)]
+        )
     except (FileNotFoundError, NotADirectoryError):
         problem = "is a link to nothing" if os.path.islink(root) else "does not exist"
         raise InferenceError(f"{root} {problem}", Code.NOT_FOUND) from None
@@ -47,13 +68,13 @@ def discover(path: str | os.PathLike[str]) -> dict[str, ModelSource]:
     return {source.name: source for source in sources}
 
 
-def overlooked(root: Path) -> list[Path]:
+def overlooked(root: Path, config_name: str) -> list[Path]:
     """Configs that lie in a version folder, where nothing else makes their folder a model."""
     return [
         version / CONFIG_FILE
         for folder in subfolders(root)
         for version in version_folders(folder).values()
-        if _has_config(version) and not _is_model(folder)
+        if _config_file(version, "") and not _is_model(folder, config_name)
     ]
 
 
@@ -81,14 +102,14 @@ def version_folders(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(entry.name), entry) for entry in numbered))
 
 
-def _source(folder: Path, script: Path | None = None) -> ModelSource:
-    config_file = folder / CONFIG_FILE if _has_config(folder) else None
-    return ModelSource(folder.name, folder, config_file, script)
+def _source(folder: Path, config_name: str, script: Path | None = None) -> ModelSource:
+    return ModelSource(folder.name, folder, _config_file(folder, config_name), script)
 
 
-def _has_config(folder: Path) -> bool:
+def _config_file(folder: Path, config_name: str) -> Path | None:
+    named = [folder / CONFIGS_FOLDER / f"{config_name}.pbtxt"] if config_name else []
     # A dangling link counts, so that it is reported instead of meaning "no config".
-    return os.path.lexists(folder / CONFIG_FILE)
+    return next(filter(os.path.lexists, [*named, folder / CONFIG_FILE]), None)
 
 
 def _has_script(folder: Path) -> bool:
@@ -104,32 +125,33 @@ def _has_versions(folder: Path) -> bool:
     )
 
 
-def _is_model(folder: Path) -> bool:
-    return _has_config(folder) or _has_versions(folder)
+def _is_model(folder: Path, config_name: str) -> bool:
+    return _config_file(folder, config_name) is not None or _has_versions(folder)
 
 
-def _is_version(folder: Path) -> bool:
-    return _VERSION.fullmatch(folder.name) is not None and not _is_model(folder)
+def _is_version(folder: Path, config_name: str) -> bool:
+    return _VERSION.fullmatch(folder.name) is not None and not _is_model(folder, config_name)
 
 
-def _from_file(file: Path) -> ModelSource:
+def _from_file(file: Path, config_name: str) -> ModelSource:
     folder = file.parent
+    model = folder.parent if _is_version(folder, config_name) else folder
     if file.suffix != ".py":
-        model = folder.parent if _is_version(folder) else folder
-        hint = f"; to load the model that it belongs to, pass {model}" if _is_model(model) else ""
+        is_in_model = _is_model(model, config_name)
+        hint = f"; to load the model that it belongs to, pass {model}" if is_in_model else ""
         raise InferenceError(
             f"{file} is not a repository, a model's folder or a .py file{hint}", Code.INVALID_ARG
         )
     if file.name != SCRIPT_FILE:
         return ModelSource(file.stem, folder, None, file)
-    return _source(folder.parent if _is_version(folder) else folder, file)
+    return _source(model, config_name, file)
 
 
-def _in_folder(root: Path) -> list[ModelSource]:
+def _in_folder(root: Path, config_name: str) -> list[ModelSource]:
     os.listdir(root)  # the path given must be readable, whereas `entries` forgives
     if _has_versions(root):
-        return [_source(root)]
-    if _is_version(root) and _is_model(root.parent):
+        return [_source(root, config_name)]
+    if _is_version(root, config_name) and _is_model(root.parent, config_name):
         raise InferenceError(
             f"{root} is one level too deep: it is a version folder of model "
             f"'{root.parent.name}'; pass {root.parent}",
@@ -142,20 +164,25 @@ def _in_folder(root: Path) -> list[ModelSource]:
         for folder in folders
         if _has_script(folder) or any(map(_has_script, _misnamed_versions(folder)))
     ]
-    if models := [folder for folder in folders if _is_model(folder)]:
-        return [_source(folder) for folder in sorted({*models, *misplaced})]
+    if models := [folder for folder in folders if _is_model(folder, config_name)]:
+        return [_source(folder, config_name) for folder in sorted({*models, *misplaced})]
     if _has_script(root):
-        return [_source(root, None if version_folders(root) else root / SCRIPT_FILE)]
-    if _has_config(root) or any(map(_has_script, _misnamed_versions(root))):
-        return [_source(root)]
-    if deeper := [folder for folder in folders if any(map(_is_model, subfolders(folder)))]:
+        return [_source(root, config_name, None if version_folders(root) else root / SCRIPT_FILE)]
+    if _config_file(root, config_name) or any(map(_has_script, _misnamed_versions(root))):
+        return [_source(root, config_name)]
+    deeper = [
+        folder
+        for folder in folders
+        if any(_is_model(each, config_name) for each in subfolders(folder))
+    ]
+    if deeper:
         raise InferenceError(
             f"{root} is one level too high: it holds no model itself; "
             f"pass {' or '.join(map(str, deeper))}",
             Code.INVALID_ARG,
         )
     if misplaced:
-        return [_source(folder) for folder in misplaced]
+        return [_source(folder, config_name) for folder in misplaced]
     raise _no_models(root)
 
 

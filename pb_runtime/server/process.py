@@ -16,12 +16,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 
 import uvloop
 
-from pb_runtime.engine import Engine
+from pb_runtime.engine import Engine, Location
 from pb_runtime.errors import InferenceError
 from pb_runtime.options import Options
 from pb_runtime.server.core import Core, in_thread, outcome
@@ -45,7 +44,7 @@ _LEAST_SECONDS = 1.0  # even a timeout of 0 leaves the time to kill the stubs an
 
 @dataclass(frozen=True)
 class Launch:
-    roots: Sequence[Path]
+    roots: Sequence[Location]
     models: Sequence[str] | None  # to load at the start; None for all of them
     poll_seconds: float | None
     arena_limit: int | None
@@ -145,7 +144,7 @@ class _Process:
         return ports
 
     async def _load(self) -> None:
-        found = list(self._core.engine.discover(allow_empty=True))
+        found = list(await in_thread(partial(self._core.engine.discover, allow_empty=True)))
         if not found:
             log.warning("there is no model in %s", ", ".join(map(str, self._launch.roots)))
         names = found if self._launch.models is None else self._launch.models
@@ -165,7 +164,7 @@ class _Process:
         log.info("stopping; open requests have %.3g s to finish", seconds * _DRAINED)
         drained = asyncio.gather(*(each.stop(until(_FLUSHED)) for each in self._listening))
         if self._poller:
-            self._poller.stop()
+            await in_thread(self._poller.stop)
         await asyncio.wait([drained], timeout=until(_DRAINED))
         # This fails what is still open, which the ports are still there to report.
         await in_thread(partial(self._core.engine.close, until(_CLOSED)))

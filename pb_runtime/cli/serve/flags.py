@@ -78,7 +78,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--disable-auto-complete-config", action="store_true", help=argparse.SUPPRESS
     )
-    parser.add_argument("--model-config-name", help=argparse.SUPPRESS)
+
+
+def add_config_name(add: Any) -> None:
+    add(
+        "--model-config-name",
+        type=_config_name,
+        default="",
+        metavar="NAME",
+        help="use a model's configs/NAME.pbtxt, where it has one, in place of its config.pbtxt",
+    )
+
+
+def _config_name(text: str) -> str:
+    from pb_runtime.repository.discovery import check_config_name  # `--help` does without it
+
+    try:
+        return check_config_name(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _add_models(add: Any) -> None:
@@ -87,8 +105,9 @@ def _add_models(add: Any) -> None:
         "--model-store",
         required=True,
         **_repeated("DIR"),
-        help="a repository, a model's folder or a .py file; may be repeated",
+        help="a repository, a model's folder, a .py file or a bucket's URL; may be repeated",
     )
+    add_config_name(add)
     add(
         "--model-control-mode",
         choices=("none", "poll", "explicit"),

@@ -20,7 +20,7 @@ from pb_runtime.cli.serve.patterns import header_pattern
 from pb_runtime.cli.serve.trace_flags import trace_settings
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.options import Options, check_model_options
-from pb_runtime.repository.discovery import absolute
+from pb_runtime.repository.discovery import absolute, is_url
 from pb_runtime.server.logs import Logs
 from pb_runtime.server.ports import Address
 from pb_runtime.server.process import Launch
@@ -75,17 +75,10 @@ def _warn_of_ignored(flags: Namespace) -> None:
     for name in (*IGNORED, "disable-auto-complete-config"):
         if _value(flags, name):
             log.warning("--%s is not supported, and is ignored", name)
-    if flags.model_config_name:
-        raise UsageError(
-            "--model-config-name is not supported, and ignoring it would serve other configs than"
-            " the ones you chose; link the one that you want as config.pbtxt"
-        )
 
 
-def _root(text: str) -> Path:
-    if "://" in text:
-        raise UsageError(f"--model-repository must be a local path; copy or mount {text} first")
-    return absolute(text)
+def _root(text: str) -> Path | str:
+    return text if is_url(text) else absolute(text)
 
 
 def _models(flags: Namespace) -> list[str] | None:
@@ -104,6 +97,7 @@ def _options(flags: Namespace) -> Options:
     return Options(
         cpu_fallback=flags.cpu_fallback,
         strict=flags.strict,
+        model_config_name=flags.model_config_name,
         logs_output=True,
         memory_limit=flags.memory_limit,
         loads_at_once=flags.model_load_thread_count,

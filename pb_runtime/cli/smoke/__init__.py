@@ -13,14 +13,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from pb_runtime.cli.serve.flags import add_config_name
+
 SUMMARY = "load each model in a real process, send it a request, and show what happens"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 for a pass, 1 for a failing model or config, 2 for wrong usage."
     parser.add_argument(
-        "path", metavar="PATH", help="a model repository, one model's folder, or a .py file"
+        "path",
+        metavar="PATH",
+        help="a model repository, one model's folder, a .py file, or a bucket's URL",
     )
+    add_config_name(parser.add_argument)
     parser.add_argument(
         "--input",
         metavar="NAME=FILE.npy",
@@ -39,6 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="the shape of an input with variable dims, without the batch (default: 1 for each)",
+    )
+    parser.add_argument(
+        "--parameter",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="a request parameter to send with each request",
     )
     parser.add_argument(
         "--expect",
@@ -97,11 +109,12 @@ def main(arguments: argparse.Namespace) -> int:
         cpu_fallback=arguments.cpu_fallback,
         strict=arguments.strict,
         backend_directory=None if backends is None else absolute(backends),
+        model_config_name=arguments.model_config_name,
         in_process=arguments.debug,
         audit=True,
     )
     with _stdout_to_stderr() if arguments.json else nullcontext():
-        findings = run.smoke(absolute(arguments.path), plan.read_plan(arguments), options)
+        findings = run.smoke(arguments.path, plan.read_plan(arguments), options)
     (report.write_json if arguments.json else report.write_text)(findings)
     return 0 if findings.passed else 1
 

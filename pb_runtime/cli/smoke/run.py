@@ -10,7 +10,6 @@ from concurrent.futures import as_completed
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from pb_runtime.cli.smoke.findings import Findings, ModelFindings, ms_since
 from pb_runtime.cli.smoke.plan import SmokePlan
@@ -27,7 +26,7 @@ from pb_runtime.snapshots import ModelInfo
 _INTERRUPTED_CLOSE_SECONDS = 2.0
 
 
-def smoke(path: Path, plan: SmokePlan, options: Options) -> Findings:
+def smoke(path: str, plan: SmokePlan, options: Options) -> Findings:
     models: dict[str, ModelFindings] = {}
     progress = Progress()
     # A debugger's prompt is not to be written over.
