@@ -8,7 +8,9 @@ import pytest
 
 from backends.graphs import parse
 from pb_runtime import repository
-from pb_stub.backends.onnxruntime import graph, session
+from pb_stub.backends import graph
+from pb_stub.backends.onnxruntime import session
+from pb_stub.backends.settings import is_complete
 from triton_python_backend_utils import TritonModelException
 
 BATCHED = "(float[N,3] X) => (float[N,3] Y) { Y = Neg(X) }"
@@ -24,9 +26,9 @@ def config_of(text="", **parameters):
 
 
 def served(text, config):
-    ports = graph.Graph(onnxruntime.InferenceSession(parse(text).SerializeToString()))
+    ports = session.graph_of(onnxruntime.InferenceSession(parse(text).SerializeToString()))
     config = config_of(config)
-    if not graph.is_complete(config):
+    if not is_complete(config):
         graph.complete(config, ports)
     config = repository.complete_config(config)
     graph.check(config, ports)

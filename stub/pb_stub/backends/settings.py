@@ -1,4 +1,4 @@
-"""Reading a config's settings. A parameter with a wrong value fails the load by its name."""
+"""Reading and completing a config. A parameter with a wrong value fails the load by its name."""
 
 from __future__ import annotations
 
@@ -17,6 +17,22 @@ def inner_dims(entry: Config) -> list[int]:
     """A tensor's dims as the model sees them, after any `reshape` and without the batch."""
     dims: list[int] = entry["reshape"]["shape"] if "reshape" in entry else entry["dims"]
     return dims
+
+
+def is_complete(config: Config) -> bool:
+    """Whether the config declares inputs and outputs in full, and so is taken as it is."""
+    return all(config[side] and all(map(_is_filled, config[side])) for side in ("input", "output"))
+
+
+def _is_filled(entry: Config) -> bool:
+    return bool(entry["dims"]) and entry["data_type"] != "TYPE_INVALID"
+
+
+def set_batching(config: Config, default_size: int) -> None:
+    """Complete `max_batch_size` and the scheduler. The size is 0 if the model cannot batch."""
+    config["max_batch_size"] = config["max_batch_size"] or default_size
+    if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+        config.setdefault("dynamic_batching", {})
 
 
 def text(config: Config, key: str) -> str | None:

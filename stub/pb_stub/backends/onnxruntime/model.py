@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import triton_python_backend_utils as pb_utils
+from pb_stub.backends import graph
 from pb_stub.backends.batches import ArrayLibrary, BatchRunner
-from pb_stub.backends.onnxruntime import graph, session
+from pb_stub.backends.onnxruntime import session
+from pb_stub.backends.settings import is_complete
 from triton_python_backend_utils import InferenceRequest, InferenceResponse, TritonError
 
 Arrays = dict[str, NDArray[Any]]
@@ -20,8 +22,8 @@ class TritonPythonModel:
     @staticmethod
     def auto_complete_config(model_config: pb_utils.ModelConfig) -> pb_utils.ModelConfig:
         config = model_config.as_dict()
-        if not graph.is_complete(config):
-            ports = graph.Graph(session.inspect(config))
+        if not is_complete(config):
+            ports = session.graph_of(session.inspect(config))
             graph.complete(config, ports, session.default_batch_size(config))
         return model_config
 
@@ -31,7 +33,7 @@ class TritonPythonModel:
         gpu = int(args["model_instance_device_id"]) if on_gpu else None
         self._session = session.start(config, gpu)
         self._run_options = session.run_options(config)
-        ports = graph.Graph(self._session)
+        ports = session.graph_of(self._session)
         graph.check(config, ports)
         arrays = _OnnxArrays(graph.scalar_inputs(config, ports))
         self._runner = BatchRunner(config, self._forward, arrays, describe=_describe)

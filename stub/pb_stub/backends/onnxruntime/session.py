@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 from pb_stub.backends import loading
-from pb_stub.backends.onnxruntime.graph import DEFAULT_MAX_BATCH_SIZE
+from pb_stub.backends.graph import DEFAULT_MAX_BATCH_SIZE, Graph, Terminal
 from pb_stub.backends.settings import Config, choice, number, text
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -19,6 +20,12 @@ _LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _DEVICE_INITIALIZERS = "session.use_device_allocator_for_initializers"
 _FATAL_ONLY = 4
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_TYPES = {f"tensor({name})": f"TYPE_{name.upper()}" for name in ("bool", "string", *_INTEGERS)} | {
+    "tensor(float16)": "TYPE_FP16",
+    "tensor(float)": "TYPE_FP32",
+    "tensor(double)": "TYPE_FP64",
+}
 
 
 def inspect(config: Config) -> Any:
@@ -42,6 +49,24 @@ def start(config: Config, gpu: int | None) -> Any:
         )
         gpu = None
     return _load(config, session_options(config), gpu)
+
+
+def graph_of(session: Any) -> Graph:
+    required = _terminals(session.get_inputs())
+    # A request may replace a weight that the graph lists among its inputs.
+    inputs = required | _terminals(session.get_overridable_initializers())
+    return Graph(required, inputs, _terminals(session.get_outputs()))
+
+
+def _terminals(nodes: Iterable[Any]) -> dict[str, Terminal]:
+    return {
+        node.name: Terminal(
+            node.type,
+            _TYPES.get(node.type),
+            [size if isinstance(size, int) else -1 for size in node.shape],
+        )
+        for node in nodes
+    }
 
 
 def default_batch_size(config: Config) -> int:

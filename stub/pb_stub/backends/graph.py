@@ -6,68 +6,37 @@ differs is a contradiction, and fails the load by the tensor's name.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import triton_python_backend_utils as pb_utils
 from pb_stub.backends import ragged
-from pb_stub.backends.settings import Config, inner_dims
+from pb_stub.backends.settings import Config, inner_dims, set_batching
 
 DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
 
 _SIDES = ("input", "output")
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_TYPES = {f"tensor({name})": f"TYPE_{name.upper()}" for name in ("bool", "string", *_INTEGERS)} | {
-    "tensor(float16)": "TYPE_FP16",
-    "tensor(float)": "TYPE_FP32",
-    "tensor(double)": "TYPE_FP64",
-}
 
 
 @dataclass(frozen=True)
 class Terminal:
     """An input or an output of a graph."""
 
-    onnx_type: str
+    type_name: str  # in the library's own words
+    data_type: str | None  # in a config's, or None if it cannot be served
     shape: list[int]  # -1 for any size; empty for a scalar, and where the rank is unknown
 
-    @property
-    def data_type(self) -> str | None:
-        return _TYPES.get(self.onnx_type)
 
-
+@dataclass(frozen=True)
 class Graph:
-    def __init__(self, session: Any) -> None:
-        self.required = _ports(session.get_inputs())
-        # A request may replace a weight that the graph lists among its inputs.
-        self.inputs = self.required | _ports(session.get_overridable_initializers())
-        self.outputs = _ports(session.get_outputs())
-
-
-def _ports(nodes: Iterable[Any]) -> dict[str, Terminal]:
-    return {
-        node.name: Terminal(
-            node.type, [size if isinstance(size, int) else -1 for size in node.shape]
-        )
-        for node in nodes
-    }
-
-
-def is_complete(config: Config) -> bool:
-    return all(config[side] and all(map(_is_filled, config[side])) for side in _SIDES)
-
-
-def _is_filled(entry: Config) -> bool:
-    return bool(entry["dims"]) and entry["data_type"] != "TYPE_INVALID"
+    required: dict[str, Terminal]
+    inputs: dict[str, Terminal]  # the required ones, and those that a request may leave out
+    outputs: dict[str, Terminal]
 
 
 def complete(config: Config, graph: Graph, batch_size: int = DEFAULT_MAX_BATCH_SIZE) -> None:
     """Fill in what the config leaves out: a whole side, or a declared tensor's type or dims."""
-    if not config["max_batch_size"] and _can_batch(config, graph):
-        config["max_batch_size"] = batch_size
-    if config["max_batch_size"] > 1 and "sequence_batching" not in config:
-        config.setdefault("dynamic_batching", {})
+    set_batching(config, batch_size if _can_batch(config, graph) else 0)
 
     implicit = {(side, entry["name"]) for side, entry in _of_sequences(config)}
     implicit |= {("input", name) for name in _targets(config, "batch_input")}
@@ -123,14 +92,14 @@ def check(config: Config, graph: Graph) -> None:
     """Raise unless every request that the config admits is one that the graph can take."""
     if pb_utils.using_decoupled_model_transaction_policy(config):
         raise pb_utils.TritonModelException(
-            "an ONNX model answers each request once, so it cannot be decoupled"
+            "this model answers each request once, so it cannot be decoupled"
         )
-    declared = _declared(config)
-    for side, entry in declared:
+    tensors = declared(config)
+    for side, entry in tensors:
         port = _find(side, entry["name"], graph.inputs if side == "input" else graph.outputs)
         if problem := _contradiction(config, side, entry, port):
             raise pb_utils.TritonModelException(f"{side} '{entry['name']}' {problem}")
-    fed = {entry["name"]: entry for side, entry in declared if side == "input"}
+    fed = {entry["name"]: entry for side, entry in tensors if side == "input"}
     for name in graph.required:
         if name not in fed or fed[name].get("optional"):
             fault = "makes optional" if name in fed else "does not declare"
@@ -144,14 +113,14 @@ def scalar_inputs(config: Config, graph: Graph) -> set[str]:
     one_element = [] if config["max_batch_size"] else [1]
     names = {
         entry["name"]
-        for side, entry in _declared(config)
+        for side, entry in declared(config)
         if side == "input"
         and not graph.inputs[entry["name"]].shape
         and not entry.get("allow_ragged_batch")
         and "kind" not in entry
         and inner_dims(entry) == one_element
     }
-    # onnxruntime would take a batch of them, and broadcast one request's value over another's.
+    # The graph would take a batch of them, and broadcast one request's value over another's.
     if names and config["max_batch_size"] > 1:
         raise pb_utils.TritonModelException(
             f"input '{min(names)}' has no dimensions in the graph, so it cannot be batched;"
@@ -160,7 +129,7 @@ def scalar_inputs(config: Config, graph: Graph) -> set[str]:
     return names
 
 
-def _declared(config: Config) -> list[tuple[str, Config]]:
+def declared(config: Config) -> list[tuple[str, Config]]:
     """Every tensor that the graph is given or asked for. Only a batch input has a `kind`."""
     return [
         *((side, entry) for side in _SIDES for entry in config[side]),
@@ -180,7 +149,7 @@ def _find(side: str, name: str, ports: dict[str, Terminal]) -> Terminal:
         )
     if ports[name].data_type is None:
         raise pb_utils.TritonModelException(
-            f"{side} '{name}' is a {ports[name].onnx_type}, which this backend cannot serve"
+            f"{side} '{name}' is a {ports[name].type_name}, which this backend cannot serve"
         )
     return ports[name]
 
