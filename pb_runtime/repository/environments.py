@@ -1,6 +1,6 @@
-"""A model's own Python environment: a venv, a conda environment, or an archive of one.
+"""A model's own Python environment: one that it names, or one that is built from its requirements.
 
-Only its own packages are visible in it. Nothing is installed into it.
+Only its own packages are visible in it. Nothing is installed into one that the user has made.
 """
 
 import os
@@ -9,8 +9,9 @@ from pathlib import Path
 
 from .archives import unpack_once
 from .config import Config, invalid, parameter
+from .installer import Installer
 
-OPTION = "EXECUTION_ENV_PATH"
+OPTION, REQUIREMENTS = "EXECUTION_ENV_PATH", "PB_REQUIREMENTS"
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 # These would show the host's packages to the environment's Python, or name the host's prefix.
 _THE_HOSTS = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX")
@@ -34,6 +35,28 @@ def find_environment(config: Config, model_directory: Path) -> tuple[Path, Varia
         return _activate(_prefix_in(unpack_once(path, _relocate)))
     except (OSError, ValueError) as error:
         raise invalid(config, f"cannot use the {OPTION} {path}: {error}") from None
+
+
+def build_environment(
+    config: Config, model_directory: Path, installer: Installer
+) -> tuple[Path, Variables]:
+    """The Python that has the config's requirements. Blocks while they are installed."""
+    text = parameter(config, REQUIREMENTS) or ""
+    name = Path(os.path.normpath(text.removeprefix(f"{_MODEL_DIRECTORY}/")))
+    file = model_directory / name
+    try:
+        # A load request can supply the config, and uv quotes the lines that it cannot parse.
+        if name.is_absolute() or ".." in name.parts:
+            raise ValueError(
+                "it must lie in the model's folder; a file there can include another with -r"
+            )
+        if not file.is_file():
+            raise ValueError(f"there is no file {file}")
+        if file.suffix == ".toml" or file.name in ("setup.py", "setup.cfg"):
+            raise ValueError("it must be in pip's requirements format, which `uv export` writes")
+        return _activate(installer.environment_for(file))
+    except (OSError, ValueError) as error:
+        raise invalid(config, f"cannot install the {REQUIREMENTS} {text!r}: {error}") from None
 
 
 def _prefix_in(unpacked: Path) -> Path:
