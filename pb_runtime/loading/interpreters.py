@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack
+
 from pb_runtime.host.process import Interpreter
 from pb_runtime.log import log
-from pb_runtime.options import Options
+from pb_runtime.options import Options, seconds_option
 from pb_runtime.repository import Config, ModelSource, parameter
+from pb_runtime.repository.config import invalid
 
 
-def choose_interpreter(options: Options, source: ModelSource, config: Config) -> Interpreter:
-    has_environment = bool(parameter(config, "EXECUTION_ENV_PATH"))
+def choose_interpreter(
+    options: Options,
+    source: ModelSource,
+    config: Config,
+    require_open: Callable[[], None],
+    cleanup: ExitStack,
+) -> Interpreter:
+    """Blocks while an environment is made. A build ends with the runtime, or with `cleanup`."""
+    given = [key for key in ("EXECUTION_ENV_PATH", "PB_REQUIREMENTS") if parameter(config, key)]
+    if len(given) > 1:
+        raise invalid(config, f"{' and '.join(given)} each give it an environment; remove one")
     if options.in_process or source.name in options.stand_ins:
-        if has_environment:
-            log.warning("model '%s' runs in process, without its EXECUTION_ENV_PATH", source.name)
+        if given:
+            log.warning("model '%s' runs in process, without its %s", source.name, given[0])
         return Interpreter(in_process=True)
     variables: dict[str, str | None] = {"PB_STUB_AUDIT": "1" if options.audit else None}
-    if not has_environment:
+    if not given:
         return Interpreter(environment=variables)
-    from pb_runtime.repository.environments import find_environment  # tarfile is slow to import
+    from pb_runtime.repository import environments  # tarfile is slow to import
+    from pb_runtime.repository.installer import Installer
 
-    python, its_variables = find_environment(config, source.directory)
+    if given == [environments.REQUIREMENTS]:
+        installer = Installer(source.name, seconds_option(config, "PB_LOAD_TIMEOUT"), require_open)
+        cleanup.callback(installer.kill)
+        python, its_variables = environments.build_environment(config, source.directory, installer)
+    else:
+        python, its_variables = environments.find_environment(config, source.directory)
     return Interpreter(str(python), its_variables | variables)

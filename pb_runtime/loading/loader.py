@@ -74,7 +74,9 @@ class Loader:
         self._gpus = range(driver.current().count())
         self._essence = essence(self._with_defaults(config))
         self._files = files = model.cleanup.enter_context(closing(LoadedFiles(source, folder)))
-        interpreter = choose_interpreter(catalog.options, source, config)
+        interpreter = choose_interpreter(
+            catalog.options, source, config, catalog.require_open, model.cleanup
+        )
         self._environment = interpreter.environment
         interpreter = replace(interpreter, sources=files.sources)
         self._launcher = Launcher(catalog, model, self._program, folder, files, interpreter)
