@@ -226,6 +226,22 @@ def test_repeats_show_the_models_share_and_a_leak_and_a_slow_load_shows_progress
     assert "s] loading m" in smoke.stderr
 
 
+def test_parameters_go_with_every_request_in_their_types(smoke):
+    source = """
+        import json
+
+        def execute(requests):
+            given = json.loads(requests[0].parameters())
+            assert repr(given) == repr(dict(k=5, p=0.5, on=False, id="5", text="a=b", empty=""))
+            return [pb_utils.InferenceResponse([]) for _ in requests]
+    """
+    folder = write_model(".", "m", source, "sequence_batching {}")
+    given = ("k=5", "p=0.5", "on=False", 'id="5"', "text=a=b", "empty=")
+    found = smoke(folder, "--repeat=2", *(f"--parameter={each}" for each in given))
+    assert (found["passed"], len(found["requests"])) == (True, 3)
+    assert "--parameter NAME=VALUE" in smoke(folder, "--debug")["notes"][-1]
+
+
 def test_what_triton_would_refuse_is_listed(smoke):
     source = """\
         def execute(requests: list[pb_utils.InferenceRequest]):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +17,9 @@ from pb_runtime.arena.block import Array
 from pb_runtime.cli.smoke.input_data import InputStep, read_input_data
 from pb_runtime.cli.usage import UsageError
 from pb_runtime.repository import lfs
+from pb_runtime.server.plan import RESERVED
 from pb_runtime.wire import dtypes
+from pb_runtime.wire.parameters import Parameters
 
 # Unless --timeout says otherwise.
 LOAD_SECONDS, REQUEST_SECONDS = 600.0, 60.0
@@ -32,6 +36,7 @@ class SmokePlan:
     load_seconds: float | None  # None for no limit
     request_seconds: float | None
     sequences: list[list[InputStep]] = field(default_factory=list)
+    parameters: Parameters = field(default_factory=dict)  # of every request
 
     def steps(self) -> list[InputStep]:
         return [step for sequence in self.sequences for step in sequence]
@@ -54,7 +59,33 @@ def read_plan(arguments: argparse.Namespace) -> SmokePlan:
         None if is_unlimited else arguments.timeout or LOAD_SECONDS,
         None if is_unlimited else arguments.timeout or REQUEST_SECONDS,
         read_input_data(arguments.input_data) if arguments.input_data is not None else [],
+        _read_parameters(arguments.parameter),
     )
+
+
+def _read_parameters(arguments: Iterable[str]) -> Parameters:
+    parameters: dict[str, bool | int | float | str] = {}
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not name or not equals:
+            raise UsageError(f"--parameter takes NAME=VALUE, not {argument!r}")
+        if name in parameters:
+            raise UsageError(f"--parameter gives '{name}' twice")
+        if name in RESERVED or name.startswith("triton_"):
+            raise UsageError(f"--parameter: '{name}' is reserved, so a server gives it to no model")
+        parameters[name] = _typed(text)
+    return parameters
+
+
+def _typed(text: str) -> bool | int | float | str:
+    """A boolean, a number or a quoted string as JSON reads it. Anything else is a string."""
+    if text.lower() in ("true", "false"):  # as a string, Python's False would count as true
+        return text.lower() == "true"
+    with suppress(ValueError):
+        value = json.loads(text)
+        if isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+    return text
 
 
 def _read_shape(argument: str) -> tuple[str, tuple[int, ...]]:

@@ -48,7 +48,9 @@ def _in_config(config: Config) -> Iterator[str]:
         if not config[side]:
             yield f"{side}s must be declared, in config.pbtxt or by auto_complete_config"
     for key in config["parameters"]:
-        if key.startswith("PB_"):
+        if key == "PB_REQUIREMENTS":
+            yield f"{key} installs nothing; put the packages in the image, or an EXECUTION_ENV_PATH"
+        elif key.startswith("PB_"):
             yield f"the parameter {key} has no effect"
     if repository.parameter(config, "EXECUTION_ENV_PATH"):
         yield "EXECUTION_ENV_PATH must be a conda environment with the Python of Triton's stub"

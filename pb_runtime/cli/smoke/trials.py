@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -82,7 +83,10 @@ class Trials:
         sequences = plan.sequences if self._is_addressed and plan.sequences else made_up
         for steps in sequences:
             for number, step in enumerate(steps, 1):
-                options: CallOptions = {"version": self._model.version}
+                options: CallOptions = {
+                    "version": self._model.version,
+                    "parameters": plan.parameters,
+                }
                 if sequence_id:
                     options["sequence_id"] = sequence_id
                     options["sequence_start"] = number == 1
@@ -140,6 +144,8 @@ class Trials:
             self._note("It declares no inputs, so it got none: pass --input NAME=FILE.npy.")
         elif made_up := [name for name in request.inputs if name not in self._given]:
             self._note(f"The values of {', '.join(made_up)} were made up; --input gives real ones.")
+        if not self._plan.parameters and _reads_parameters(self._model, error):
+            self._note("It reads the request's parameters; --parameter NAME=VALUE gives one.")
 
     def _note(self, text: str) -> None:
         if text not in self._found.notes:
@@ -202,6 +208,15 @@ class Trials:
 
 def time_limit(engine: Engine, seconds: float | None) -> AbstractContextManager[None]:
     return engine.time_limit(seconds, f"overran the --timeout of {seconds or 0:g} s")
+
+
+def _reads_parameters(model: ModelInfo, error: InferenceError) -> bool:
+    """A guess, from the lines that failed and the model's sources. Parameters come as JSON."""
+    texts = [error.traceback]
+    with suppress(OSError):
+        files = model.directory.glob(f"{model.version}/*.py")
+        texts += (file.read_text(errors="replace") for file in files)
+    return any(re.search(r"loads\(.*\.parameters\(\)", text) for text in texts)
 
 
 def _steps(models: dict[str, ModelSnapshot], of: ModelInfo) -> list[VersionSnapshot]:
