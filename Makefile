@@ -63,8 +63,16 @@ test-storage: $(VENV)/.dev $(VENV)/storage/.installed
 	PATH="$(abspath $(VENV))/storage/bin:$$PATH" CUDA_VISIBLE_DEVICES= \
 		$(BIN)/python -m pytest -n 2 --dist loadfile tests/storage $(ARGS)
 
-test-deploy: $(VENV)/.dev
-	$(BIN)/python -m pytest -m deploy tests/deploy $(ARGS)
+test-deploy: $(VENV)/.dev $(VENV)/deploy/.installed
+	PYTHONPATH=$(VENV)/deploy $(BIN)/python -m pytest -m deploy tests/deploy $(ARGS)
+
+# KServe's SDK is only read, for its types, so it needs none of its dependencies.
+$(VENV)/deploy/.installed: | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $(@D) \
+		dockerfile-parse 'kubernetes-validate>=1.37'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $(@D) --no-deps kserve
+	@touch $@
 
 test-gpu: $(VENV)/.gpu
 	PB_TEST_GPU=real $(BIN)/python -m pytest tests/gpu $(ARGS)
