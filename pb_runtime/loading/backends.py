@@ -23,6 +23,7 @@ class ModelProgram:
     file: Path
     import_path: tuple[Path, ...]  # the folders whose modules it may import
     config: Config  # as the program sees it
+    reads_gpu_inputs: bool = False  # so they need no copy to the CPU, unless its config asks
 
 
 def find_program(
@@ -40,7 +41,8 @@ def find_program(
         return ModelProgram(theirs[name], (theirs[name].parent,), config)
     if name in ours:
         repository.model_file(source, config, version_dir)  # says what is wrong with the layout
-        return ModelProgram(ours[name], (), _with_file(config, version_dir))
+        config = _with_file(config, version_dir)
+        return ModelProgram(ours[name], (), config, reads_gpu_inputs=name == "pytorch")
     raise InferenceError(
         f"there is no backend '{name}'; this runtime has"
         f" {', '.join(sorted({'python', *ours, *theirs}))}. {_how_to_add(name, backend_directory)}",

@@ -146,7 +146,7 @@ class Loader:
             config, cpu_fallback=catalog.options.cpu_fallback, gpus=self._gpus
         )
         _warn_of_ignored(config)
-        cpu_only = bool(self._gpus) and flag_option(config, "FORCE_CPU_ONLY_INPUT_TENSORS", True)
+        cpu_only = bool(self._gpus) and self._needs_cpu_inputs(config)
         model.configure(config, catalog.options.strict, cpu_only)
         self._plan = plan = plan_pool(config, self._environment)
         model.pool.least, count = plan.least, max(plan.least, is_wanted)
@@ -169,6 +169,11 @@ class Loader:
             model.scheduler = model.make_scheduler()
         in_parallel([instance.start for instance in model.pool.active])
         self._files.remember()
+
+    def _needs_cpu_inputs(self, config: Config) -> bool:
+        is_on_gpus = all(group["kind"] == "KIND_GPU" for group in config["instance_group"])
+        usual = not (self._program.reads_gpu_inputs and is_on_gpus)
+        return flag_option(config, "FORCE_CPU_ONLY_INPUT_TENSORS", usual)
 
     def _with_defaults(self, config: Config) -> Config:
         cpu_fallback = self._catalog.options.cpu_fallback
