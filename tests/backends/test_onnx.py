@@ -1,10 +1,9 @@
-import asyncio
-
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
+from backends.batching import together
 from backends.graphs import parse, write_onnx
 from pb_runtime import InferenceError, Runtime
 from support import write_model
@@ -107,14 +106,6 @@ def runtime(tmp_path_factory, open_module_runtime):
 def expected():
     session = onnxruntime.InferenceSession(parse(DENSE).SerializeToString())
     return dict(zip(("Y", "TOTAL"), session.run(None, {"X": X}), strict=True))
-
-
-def together(runtime, model, *requests):
-    async def run():
-        calls = (runtime.ainfer(model, inputs, outputs=outputs) for inputs, outputs in requests)
-        return await asyncio.gather(*calls, return_exceptions=True)
-
-    return asyncio.run(run())
 
 
 def test_a_bare_onnx_file_gives_onnxruntimes_own_answers(runtime, expected):

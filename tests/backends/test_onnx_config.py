@@ -17,6 +17,10 @@ BATCHED = "(float[N,3] X) => (float[N,3] Y) { Y = Neg(X) }"
 FIXED = "(float[1,3] X) => (float[1,3] Y) { Y = Neg(X) }"
 X = 'input { name: "X" data_type: TYPE_FP32 dims: 3 }'
 Y = 'output { name: "Y" data_type: TYPE_FP32 dims: 3 }'
+RAGGED = "(float[E] X, int32[R] N) => (float[E] Y) { Y = Neg(X) }"
+COUNTED = """max_batch_size: 4 input { name: "X" allow_ragged_batch: true }
+batch_input { kind: BATCH_ELEMENT_COUNT target_name: "N" data_type: TYPE_INT32 source_input: "X" }
+"""
 
 
 def config_of(text="", **parameters):
@@ -68,6 +72,14 @@ def test_the_config_is_completed_from_the_graph(text, config, max_batch_size, dy
         (BATCHED, f"{X} {Y}", "input 'X' has the shape [3] in the config, but [-1, 3]"),
         (FIXED, "max_batch_size: 2", "input 'X' has the shape [1, 3] in the graph, whose fixed"),
         (BATCHED, X.replace("}", "allow_ragged_batch: true }"), "'X' has allow_ragged_batch"),
+        (RAGGED, COUNTED.replace("INT32", "FP32"), "input 'N' is TYPE_FP32 in the config, but"),
+        (RAGGED, COUNTED.replace("ELEMENT_COUNT", "ITEM_SHAPE"), "of rank 2, but the graph takes"),
+        (RAGGED, COUNTED.replace('"N"', '"M"'), "the input 'M', but the graph has only"),
+        (
+            RAGGED,
+            COUNTED + 'batch_output { target_name: "Y" source_input: "X" }',
+            "output 'Y' is a batch_output, so the graph does not give the shape",
+        ),
         (BATCHED, "model_transaction_policy { decoupled: true }", "cannot be decoupled"),
         (
             "(float[N,3] X, float[N,3] Z) => (float[N,3] Y) { Y = Add(X, Z) }",
