@@ -1,0 +1,1 @@
+"""`backend: "fil"`: tree models, on Treelite."""
