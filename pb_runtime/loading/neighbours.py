@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from pb_runtime import repository
 from pb_runtime.errors import InferenceError
 from pb_runtime.loading.catalog import Catalog, Listing
+from pb_runtime.loading.roots import Roots
 from pb_runtime.repository import ModelSource
 from pb_runtime.request import Request
 
@@ -40,8 +40,9 @@ class NeighbourlyCatalog(Catalog):
             own = super().discover()
             if name not in own and len(own) == 1:
                 (source,) = own.values()
-                folder = source.directory.parent / name
-                found = repository.discover(folder, self.options.model_config_name).get(name)
+                folder = source.remote.url if source.remote else source.directory
+                place = str(folder.parent / name)
+                found = Roots([place], self.options).discover().get(name)
                 is_alone = source.directory.name != source.name  # a file such as echo.py
-                if found and found.directory == folder and not is_alone:
+                if found and found.place == place and not is_alone:
                     self.neighbours[name] = found

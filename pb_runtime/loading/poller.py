@@ -2,13 +2,14 @@
 
 A model is loaded, reloaded or unloaded only once two looks in a row agree, so a copy
 in progress is left alone. Each state of its files is tried once: a broken edit logs
-one error, and the old model goes on serving.
+one error, and the old model goes on serving. Only a download that failed is tried again.
 """
 
 from __future__ import annotations
 
 import math
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ from pb_runtime.loading.catalog import Catalog
 from pb_runtime.log import log
 from pb_runtime.loop.threads import in_background
 from pb_runtime.repository import ModelSource
+from pb_runtime.repository.buckets.failures import FetchFailed
 from pb_runtime.repository.snapshot import Snapshot, take_snapshot
 
 # With a long period, the look that confirms a change need not wait for all of it.
@@ -36,6 +38,7 @@ class _Watch:
     tried: Snapshot | None = None  # at the last load
     job: Future[bool] | None = None
     restless_looks: int = 0
+    ended_at: float = 0.0  # of its last job
     moved_in_load: set[Path] = field(default_factory=set)
     own_output: set[Path] = field(default_factory=set)
 
@@ -73,7 +76,7 @@ class Poller:
         """A load that is under way goes on, until it ends or the catalog closes."""
         self._stopping.set()
         if self._thread.is_alive():
-            self._thread.join()
+            self._thread.join(_SETTLE_SECONDS)  # a bucket that is down keeps a look waiting
 
     def _run(self) -> None:
         pause = self._seconds
@@ -83,7 +86,7 @@ class Poller:
     def look(self) -> bool:
         """Start what the files call for, and say whether anything is still unsettled."""
         sources = self._discover()
-        if sources is None:
+        if sources is None or self._stopping.is_set():
             return False
         unsettled = False
         for name in {**self._watches, **sources}:
@@ -105,10 +108,18 @@ class Poller:
                     watch.tried = watch.seen
                     watch.job = in_background(partial(self._apply, name, source, watch))
                 unsettled = True
+            elif watch.job is None and source and source.remote and self._is_due_again(name, watch):
+                watch.job = in_background(partial(self._load, name))
         return unsettled or any(watch.job for watch in self._watches.values())
 
+    def _is_due_again(self, name: str, watch: _Watch) -> bool:
+        entry = self._catalog.entries.get(name)
+        # A model has no entry if the listing failed in its first load.
+        has_failed = entry is None or isinstance(entry.error, FetchFailed)
+        return has_failed and time.monotonic() - watch.ended_at >= self._seconds
+
     def _finish(self, watch: _Watch, job: Future[bool]) -> None:
-        watch.job = None
+        watch.job, watch.ended_at = None, time.monotonic()
         if job.result():  # it may be the step or the callee that another model lacked
             for name, other in self._watches.items():
                 entry = self._catalog.entries.get(name)

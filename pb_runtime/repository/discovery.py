@@ -4,12 +4,18 @@ Discovery looks at names only and opens no file, so one bad model does not hide 
 Symlinks are followed, and a model is named after the link, not its target.
 """
 
+from __future__ import annotations
+
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pb_runtime.errors import Code, InferenceError
+
+if TYPE_CHECKING:
+    from .buckets.client import RemoteFolder
 
 CONFIG_FILE = "config.pbtxt"
 CONFIGS_FOLDER = "configs"
@@ -28,6 +34,21 @@ class ModelSource:
     directory: Path  # the model's own folder, absolute
     config_file: Path | None
     script: Path | None  # set only where the model is one Python file, not a set of versions
+    # Set for a model in a bucket. Its paths lead nowhere until it has been fetched.
+    remote: RemoteFolder | None = None
+
+    def at(self, directory: Path) -> ModelSource:
+        """The same model, with its folder in another place."""
+        config_file, script = (
+            file and directory / file.relative_to(self.directory)
+            for file in (self.config_file, self.script)
+        )
+        return replace(self, directory=directory, config_file=config_file, script=script)
+
+    @property
+    def place(self) -> str:
+        """Its folder, as its user knows it."""
+        return str(self.remote.url if self.remote else self.directory)
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
@@ -89,16 +110,24 @@ def entries(folder: Path) -> list[Path]:
     except OSError:
         # One folder that cannot be listed, such as lost+found, must not hide its neighbours.
         return []
-    return [folder / name for name in names if not name.startswith(".") and name not in _CLUTTER]
+    return [folder / name for name in names if not is_clutter(name)]
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
 
 
 def subfolders(folder: Path) -> list[Path]:
     return [entry for entry in entries(folder) if os.path.isdir(entry)]
 
 
+def is_version_name(name: str) -> bool:
+    return _VERSION.fullmatch(name) is not None
+
+
 def version_folders(folder: Path) -> dict[int, Path]:
     """A model's version folders, oldest first."""
-    numbered = (entry for entry in subfolders(folder) if _VERSION.fullmatch(entry.name))
+    numbered = (entry for entry in subfolders(folder) if is_version_name(entry.name))
     return dict(sorted((int(entry.name), entry) for entry in numbered))
 
 
@@ -130,7 +159,7 @@ def _is_model(folder: Path, config_name: str) -> bool:
 
 
 def _is_version(folder: Path, config_name: str) -> bool:
-    return _VERSION.fullmatch(folder.name) is not None and not _is_model(folder, config_name)
+    return is_version_name(folder.name) and not _is_model(folder, config_name)
 
 
 def _from_file(file: Path, config_name: str) -> ModelSource:

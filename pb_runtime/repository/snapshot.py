@@ -6,9 +6,10 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from .discovery import ModelSource, entries
+from .discovery import ModelSource, entries, is_clutter
 
 # By path: inode, size, and the change time, which a copy that keeps dates still moves.
+# A key of a bucket has no inode, and its ETag stands in for the time.
 Snapshot = dict[Path, tuple[int, int, int]]
 
 _STRAYS = ("*~", "#*#", "*.swp", "*.pyc", "README*", "test_*.py")
@@ -19,6 +20,12 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
 def take_snapshot(source: ModelSource) -> Snapshot:
+    if source.remote is not None:
+        return {
+            source.directory / path: (0, stamp.size, hash(stamp))
+            for path, stamp in source.remote.files.items()
+            if not any(map(is_clutter, path.split("/"))) and not _matches(Path(path), *_STRAYS)
+        }
     if source.script is None:
         files = list(_walk(source.directory, set()))
     else:  # its folder may be anything, such as a home directory

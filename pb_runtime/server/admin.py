@@ -9,10 +9,11 @@ from importlib.metadata import version as version_of
 from typing import Any
 
 from pb_runtime.errors import Code, InferenceError, NotInRepository
+from pb_runtime.repository.buckets.failures import FetchFailed
 from pb_runtime.server.core import Core, in_thread
 from pb_runtime.server.cuda_region import CudaRegion
 from pb_runtime.server.plan import parse_version
-from pb_runtime.server.refusals import invalid, shown
+from pb_runtime.server.refusals import invalid, log, shown
 from pb_runtime.snapshots import Declared, ModelSnapshot, VersionSnapshot
 
 Document = dict[str, Any]
@@ -150,7 +151,11 @@ async def index(core: Core, only_ready: bool) -> list[Document]:
 
 
 def _index(core: Core) -> list[Document]:
-    found = core.engine.discover(allow_empty=True)
+    try:
+        found = core.engine.discover(allow_empty=True)
+    except FetchFailed as error:  # a bucket's outage must not hide the models that are serving
+        log.warning("the index has only the models that were loaded: %s", error.message)
+        found = {}
     rows: dict[str, list[Document]] = {name: [{"name": name}] for name in found}
     rows |= {name: _rows(model) for name, model in core.engine.snapshot().items()}
     flat = [row for _, each in sorted(rows.items()) for row in each]

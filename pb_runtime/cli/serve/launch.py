@@ -19,7 +19,9 @@ from pb_runtime.cli.serve.metric_flags import metric_settings
 from pb_runtime.cli.serve.patterns import header_pattern
 from pb_runtime.cli.serve.trace_flags import trace_settings
 from pb_runtime.cli.usage import UsageError
+from pb_runtime.errors import InferenceError
 from pb_runtime.options import Options, check_model_options
+from pb_runtime.repository.buckets.urls import parse_url
 from pb_runtime.repository.discovery import absolute, is_url
 from pb_runtime.server.logs import Logs
 from pb_runtime.server.ports import Address
@@ -78,7 +80,10 @@ def _warn_of_ignored(flags: Namespace) -> None:
 
 
 def _root(text: str) -> Path | str:
-    return text if is_url(text) else absolute(text)
+    try:
+        return str(parse_url(text)) if is_url(text) else absolute(text)
+    except InferenceError as error:
+        raise UsageError(f"--model-repository: {error.message}") from None
 
 
 def _models(flags: Namespace) -> list[str] | None:

@@ -72,7 +72,7 @@ def _exercise(
         trials.run()
         unanswered -= trials.compared
         with suppress(InferenceError, OSError):  # its files have gone meanwhile
-            notes = obstacles(sources[model.name], model.config)
+            notes = obstacles(sources[model.name].at(model.directory), model.config)
             found.on_triton[:] = dict.fromkeys([*notes, *found.on_triton])
     if unanswered and all(found.passed for found in models.values()):
         error_text = f"output '{min(unanswered)}' was expected, but did not come"
