@@ -48,7 +48,7 @@ class Runtime:
     """Runs models, each instance in a process of its own. Safe from any thread and event loop.
 
     Args:
-        path: A model repository, one model's folder, or a lone .py file.
+        path: A model repository, one model's folder, a lone .py file, or a bucket's URL.
         arena_limit: The most bytes of shared memory to use. By default, half of what the
             machine or its cgroup allows.
         cpu_fallback: Run `KIND_GPU` instances on the CPU where there is no GPU.

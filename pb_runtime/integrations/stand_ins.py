@@ -10,7 +10,7 @@ import dataclasses
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ from typing import Any
 from pb_runtime import repository
 from pb_runtime.options import Options
 from pb_runtime.repository import ModelSource
+from pb_runtime.repository.buckets.cache import fetch_config
+from pb_runtime.repository.buckets.listing import BucketRoot
+from pb_runtime.repository.discovery import is_url
 from pb_runtime.runtime import Runtime
 
 Function = Callable[..., Any]
@@ -30,7 +33,8 @@ def open_runtime(
     path: str | os.PathLike[str], functions: Mapping[str, Function], keywords: dict[str, Any]
 ) -> Iterator[Runtime]:
     with ExitStack() as stack:
-        real = repository.discover(path)
+        config_name = keywords.get("model_config_name") or ""
+        real = _real_models(path, functions, config_name, stack) if functions else {}
         stand_ins = {
             name: stack.enter_context(_stand_in(name, function, real.get(name)))
             for name, function in functions.items()
@@ -41,6 +45,20 @@ def open_runtime(
                 return dataclasses.replace(options, stand_ins=stand_ins)
 
         yield stack.enter_context((TestRuntime if stand_ins else Runtime)(path, **keywords))
+
+
+def _real_models(
+    path: str | os.PathLike[str], names: Container[str], config_name: str, stack: ExitStack
+) -> dict[str, ModelSource]:
+    """Of a bucket's model that has a stand-in, only the config is downloaded."""
+    if not is_url(path):
+        return repository.discover(path, config_name)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pb-stand-in-")))
+    return {
+        name: fetch_config(source, source.remote, folder)
+        for name, source in BucketRoot(str(path)).discover(config_name).items()
+        if name in names and source.remote
+    }
 
 
 @contextmanager

@@ -153,7 +153,11 @@ class Catalog(Router):
         if name not in (sources := listing()):
             message = f"failed to poll from model repository, which holds {list(sources)}"
             raise NotInRepository(message)
-        return self._roots.fetch(sources[name])
+        with self.reactor.lock:
+            entry = self.entries[name]
+            entry.found = True  # so that a failed download counts as a failed load
+            in_use = {model.directory for model in entry.models()}
+        return self._roots.fetch(sources[name], in_use)
 
     def _replace(self, entry: Entry, source: ModelSource, override: str | None) -> None:
         entry.found = True

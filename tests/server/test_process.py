@@ -78,7 +78,7 @@ def test_shared_memory_beyond_loopback_needs_its_flag(flags, allowed):
         ("--load-model=a", "needs --model-control-mode=explicit"),
         ("--allow-http=no", "expected true or false"),
         ("--allow-http=0 --allow-grpc=0", "nothing can be served"),
-        ("--model-repository=s3://bucket", "must be a local path"),
+        ("--model-repository=ftp://models", "give a local path, or a URL"),
     ],
 )
 def test_a_flag_that_cannot_take_effect_stops_the_start(flags, phrase, capsys, monkeypatch):
