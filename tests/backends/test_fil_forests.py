@@ -172,7 +172,10 @@ def test_a_lightgbm_file_that_ends_between_two_trees_is_refused(answer):
         answer(model_type, data[: data.index(b"Tree=3")])
 
 
-@pytest.mark.parametrize(("field", "value"), [("cleft", 0), ("cright", 9999), ("split_index", 4)])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("cleft", 0), ("cright", 9999), ("split_index", 4), ("cmp", 48), ("leaf_vector_end", 9)],
+)
 def test_a_checkpoint_whose_walks_go_astray_is_refused(answer, field, value):
     model = treelite.Model.deserialize_bytes(TRAINERS["treelite_checkpoint"]()[1])
     tree = model.get_tree_accessor(1)
@@ -180,6 +183,15 @@ def test_a_checkpoint_whose_walks_go_astray_is_refused(answer, field, value):
     values[0] = value
     tree.set_field(field, values)
     with pytest.raises(pb_utils.TritonModelException, match="tree 1 is damaged"):
+        answer("treelite_checkpoint", model.serialize_bytes())
+
+
+@pytest.mark.parametrize("field", ["target_id", "class_id", "num_class"])
+def test_a_checkpoint_that_would_write_outside_its_answer_is_refused(answer, field):
+    model = treelite.Model.deserialize_bytes(TRAINERS["treelite_checkpoint"]()[1])
+    header = model.get_header_accessor()
+    header.set_field(field, header.get_field(field) + 7)
+    with pytest.raises(pb_utils.TritonModelException, match="its header is damaged"):
         answer("treelite_checkpoint", model.serialize_bytes())
 
 

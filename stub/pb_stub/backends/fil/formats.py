@@ -1,8 +1,4 @@
-"""Reading a tree model's file, in the format that `model_type` names.
-
-Treelite trusts its files: some damaged ones load, and then answer wrongly or crash. So what it
-leaves unchecked is checked here, and fails the load.
-"""
+"""Reading a tree model's file, in the format that `model_type` names."""
 
 from __future__ import annotations
 
@@ -14,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pb_stub.backends import loading
-from pb_stub.backends.fil import lightgbm_text
+from pb_stub.backends.fil import integrity, lightgbm_text
 from pb_stub.backends.settings import Config, bad_parameter, switch, text
 
 # How a file of each type starts. XGBoost's legacy binary has no signature before version 1.0,
@@ -36,7 +32,6 @@ _LOOKALIKES = {
     ),
 }
 _START_BYTES = 256
-_LEAF = 0  # among Treelite's node types
 _SOURCE_LOCATION = re.compile(r"^\[[\d:]+\] \S+: ")  # how Treelite starts an error
 
 
@@ -57,7 +52,7 @@ def load(treelite: Any, config: Config) -> tuple[Any, NDArray[np.bool_] | None]:
             model = treelite.frontend.load_xgboost_model_legacy_binary(path)
         else:
             model = _load_xgboost(treelite, path, found, allow_unknown_field)
-        _check_trees(model)
+        integrity.check(model)
     except (OSError, ValueError, treelite.TreeliteError) as error:
         cause = _SOURCE_LOCATION.sub("", str(error))
         raise loading.cannot_load("the fil backend", path, cause) from None
@@ -108,23 +103,3 @@ def _load_checkpoint(treelite: Any, path: Path) -> Any:
             f"{error} (the checkpoint is cut short or damaged, or is not one for Treelite"
             f" {treelite.__version__})"
         ) from None
-
-
-def _check_trees(model: Any) -> None:
-    """Every walk must end at a leaf, and read only features that a row has."""
-    for index in range(model.num_tree):
-        field = model.get_tree_accessor(index).get_field
-        left, right, features = field("cleft"), field("cright"), field("split_index")
-        if not len(left):  # Treelite cannot even give the node types of such a tree
-            raise ValueError(f"tree {index} is damaged: it has no nodes")
-        is_split = field("node_type") != _LEAF
-        if len(is_split) == len(left) == len(right) == len(features):
-            children = np.concatenate([left[is_split], right[is_split]])
-            if (
-                np.all((children > 0) & (children < len(is_split)))
-                and len(np.unique(children)) == len(children)
-                and np.all(left[~is_split] == -1)
-                and np.all((features[is_split] >= 0) & (features[is_split] < model.num_feature))
-            ):
-                continue
-        raise ValueError(f"tree {index} is damaged: it refers to nodes or features that it lacks")
