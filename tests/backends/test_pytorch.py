@@ -188,7 +188,7 @@ def test_inference_mode_is_on_unless_it_is_turned_off(serve, value, expected):
     [
         (SAME, None, "the config declares no input, and only a .pt2 file can supply them"),
         (SUBTRACT, signature("a"), "needs the input 'b', which the config does not declare"),
-        (SAME, signature("P Q"), "input 'Q' is number 1, counting from 0, but the model takes ['x']"),
+        (SAME, signature("P Q"), "'Q' is number 1, counting from 0, but the model takes ['x']"),
         (SUBTRACT, signature("A__0 B__0"), "'A__0' and 'B__0' are both the model's 'a'"),
         (SAME, signature("x", "Y__1"), "output 'Y__1' is number 1, counting from 0, but the model"),
         (SAME, signature(data_type="STRING"), "List[str], but RESULT has the type Tensor"),
