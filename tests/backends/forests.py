@@ -9,6 +9,7 @@ import lightgbm
 import numpy as np
 import treelite
 import xgboost
+from packaging.version import Version
 
 LEGACY = Path(__file__).with_name("legacy_xgboost")
 
@@ -37,7 +38,10 @@ def by_lightgbm(labels, **settings):
 
 def by_sklearn(estimator, labels, method="predict"):
     saved = treelite.sklearn.import_model(estimator.fit(ROWS, labels)).serialize_bytes()
-    return "treelite_checkpoint", saved, getattr(estimator, method)(ROWS)
+    rows = ROWS
+    if Version(treelite.__version__) < Version("4.8") and hasattr(estimator, "estimators_"):
+        rows = np.nan_to_num(ROWS, nan=-1e30)  # its importer sends every missing value left
+    return "treelite_checkpoint", saved, getattr(estimator, method)(rows)
 
 
 def config_text(text="", **parameters):

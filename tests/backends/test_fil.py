@@ -46,14 +46,14 @@ def served(tmp_path_factory, open_module_runtime):
         predict_proba="true",
         algo="ALGO_AUTO",
         storage_type="AUTO",
-        cpu_nthread=4096,
     )
     add(
         "completed",
         "checkpoint.tl",
-        by_sklearn(RandomForestClassifier(5, random_state=0), THREE, "predict_proba"),
+        by_sklearn(RandomForestClassifier(40, random_state=0), THREE, "predict_proba"),
         is_classifier="true",
         predict_proba="true",
+        cpu_nthread=4096,  # more than Treelite takes, and there are trees enough to use threads
     )
     add(
         "any_width",

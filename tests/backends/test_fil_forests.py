@@ -172,6 +172,12 @@ def test_a_lightgbm_file_that_ends_between_two_trees_is_refused(answer):
         answer(model_type, data[: data.index(b"Tree=3")])
 
 
+def test_linear_leaves_are_refused(answer):
+    model_type, data, _ = by_lightgbm(VALUE, linear_tree=True)
+    with pytest.raises(pb_utils.TritonModelException, match="trained with linear_tree"):
+        answer(model_type, data)
+
+
 @pytest.mark.parametrize(
     ("field", "value"),
     [("cleft", 0), ("cright", 9999), ("split_index", 4), ("cmp", 48), ("leaf_vector_end", 9)],

@@ -20,6 +20,7 @@ from pb_stub.backends.fil import formats
 from pb_stub.backends.settings import Config, bad_parameter, number, switch, text
 
 _DEFAULT_THRESHOLD = 0.5
+_LEAST_SHARED_WALKS = 10_000  # rows times trees: waking threads costs more than fewer walks do
 _LIGHTGBM_ZERO = 1e-35  # LightGBM takes anything this small for zero
 
 
@@ -58,7 +59,7 @@ class Forest:
         if self._zero_is_missing is not None:
             is_zero = self._zero_is_missing & (np.abs(rows) <= _LIGHTGBM_ZERO)
             rows = np.where(is_zero, np.nan, rows)
-        scores = self._treelite.gtil.predict(self._trees, rows, nthread=self._threads())
+        scores = self._treelite.gtil.predict(self._trees, rows, nthread=self._threads(len(rows)))
         if self._gives_classes:
             scores = self._choose_classes(scores)
         elif width != self._targets * self._classes:
@@ -74,11 +75,13 @@ class Forest:
             return scores[:, :, 1] > self._threshold
         return scores.argmax(axis=2)
 
-    def _threads(self) -> int:
+    def _threads(self, rows: int) -> int:
         """Treelite refuses more threads than OpenMP offers, and takes -1 for just that many.
 
         The offer is read at each call, because it grows when a preloaded model is forked.
         """
+        if rows == 1 or rows * self._trees.num_tree < _LEAST_SHARED_WALKS:
+            return 1
         if not self._most_threads:
             return -1
         cores = len(os.sched_getaffinity(0))

@@ -25,6 +25,8 @@ def load(treelite: Any, path: Path) -> tuple[Any, NDArray[np.bool_] | None]:
     source = path.read_bytes()
     if b"\nend of trees" not in source:
         raise ValueError("it is cut short: the line 'end of trees' is missing")
+    if b"\nis_linear=1" in source:  # before 4.8, Treelite would drop the leaves' slopes
+        raise ValueError("it was trained with linear_tree, which Treelite cannot follow")
     model = treelite.frontend.load_lightgbm_model(path)
     features = _numbers(b" ".join(_FEATURES.findall(source)))
     decisions = _numbers(b" ".join(_DECISIONS.findall(source)))
