@@ -155,13 +155,15 @@ class Mock(_Loopback):
 
     def __init__(self, files):
         super().__init__()
-        self.files, self.headers = files, []
+        self.files, self.headers, self.paths = files, [], []
 
     def answer(self, request):
         self.headers.append(request.headers)
+        self.paths.append(request.path)
         if not request.key:
             return 200, {}, self._listing(parse_qs(urlsplit(request.path).query)).encode()
-        content = self.files[request.key]
+        if (content := self.files.get(request.key)) is None:
+            return 404, {}, b""
         start, last = map(int, re.findall(r"\d+", request.headers["Range"]))
         headers = {
             "ETag": _etag(content),

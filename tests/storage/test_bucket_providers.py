@@ -39,6 +39,7 @@ def give_credential_file(folder, content):
 def test_google_cloud_storage(mock, tmp_path, open_runtime, from_file):
     private_key = subprocess.check_output(["openssl", "genrsa", "2048"], text=True)
     account = {"private_key": private_key, "private_key_id": "1", "client_email": "a@example.com"}
+    account["type"] = "service_account"
     key = tmp_path / "account.json"
     key.write_text(json.dumps(account | {"gcs_base_url": f"http://{mock.address}"}))
     if from_file:
@@ -60,6 +61,18 @@ def test_azure_storage(mock, tmp_path, open_runtime, from_file):
     os.environ["AZURE_STORAGE_KEY"] = "not base64" if from_file else AZURE_KEY
     assert answer(open_runtime(f"as://shop/{BUCKET}/repo")) == digest(b"first")
     assert all(headers["Authorization"].startswith("SharedKey shop:") for headers in mock.headers)
+
+
+def test_a_sas_token_is_sent_and_is_in_no_error(mock, open_runtime):
+    os.environ["AZURE_STORAGE_ENDPOINT"] = f"http://{mock.address}"
+    os.environ["AZURE_STORAGE_SAS_TOKEN"] = "sv=1&sig=hunter2%3D"
+    runtime = open_runtime(f"as://shop/{BUCKET}/repo")
+    assert all("sig=hunter2" in path for path in mock.paths)
+    for reply in (None, (403, {}, b"")):
+        mock.answer = lambda request, reply=reply: reply
+        with pytest.raises(InferenceError, match=r"no answer|access was refused") as refused:
+            runtime.load("m")
+        assert "hunter2" not in str(refused.value)
 
 
 def test_a_session_token_and_a_region_are_sent(mock, open_runtime):
@@ -92,10 +105,11 @@ def test_a_key_cannot_leave_the_cache(mock, tmp_path, path):
 
 
 def test_markers_of_folders_and_neighbouring_prefixes_are_no_files(mock, open_runtime):
-    markers = ("repo/", "repo/m/", "repo/m/1/", "repo/.trash/")
+    markers = ("repo/", "repo/m/", "repo/m/1/", "repo/m/1/empty/", "repo/.trash/")
     mock.files |= dict.fromkeys(markers, b"") | model("repo-old/other")
     runtime = open_runtime(mock.url)
     assert (answer(runtime), list(runtime.status()["models"])) == (digest(b"first"), ["m"])
+    assert [folder.is_dir() for folder in cached("empty")] == [True]
 
 
 def test_a_model_that_is_long_unused_leaves_the_cache_unless_it_runs(mock, open_runtime):
@@ -112,6 +126,13 @@ def test_a_cache_that_cannot_be_written_says_how_to_move_it(mock, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.raises(InferenceError, match=r"Not a directory.*TRITON_AWS_MOUNT_DIRECTORY"):
         Runtime(mock.url)
+
+
+@pytest.mark.parametrize("form", ["{}", "http://{} ", "http://id:hunter2@{}"])
+def test_a_malformed_endpoint_is_named(mock, form):
+    os.environ["AWS_ENDPOINT_URL"] = form.format(mock.address)
+    with pytest.raises(InferenceError, match=r"^AWS_ENDPOINT_URL must have the form"):
+        Runtime(f"s3://{BUCKET}/repo")
 
 
 def test_a_fork_is_refused_where_it_would_hang(mock):
@@ -134,7 +155,7 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path, url, extra):
     [
         *("s3://", "s3://id:hunter2@bucket/path", "s3://bucket/a/../hunter2", "gs:///hunter2"),
         *("s3://https://hunter2/bucket", "as://account/b/path?sig=hunter2", "as://hunter2"),
-        "https://hunter2@example.com/models",
+        *("https://hunter2@example.com/models", "s3://127.0.0.1:99999/hunter2"),
     ],
 )
 def test_a_malformed_url_gets_the_right_form_and_is_not_shown(tmp_path, url):

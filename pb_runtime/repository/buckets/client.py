@@ -128,7 +128,11 @@ class BucketClient:
 
         try:
             yield
-        except (BaseError, OSError, ValueError) as error:
+        except BaseException as error:
+            # A panic in Rust is no Exception, and its class cannot be imported.
+            is_panic = type(error).__name__ == "PanicException"
+            if not (is_panic or isinstance(error, (BaseError, OSError, ValueError))):
+                raise
             text = str(error)
             for secret in filter(None, self._login.secrets):
                 text = text.replace(secret, "***")

@@ -15,7 +15,7 @@ from typing import Any
 
 from pb_runtime.errors import Code, InferenceError
 
-from .urls import BucketUrl
+from .urls import BucketUrl, is_endpoint
 
 FILE_VARIABLE = "TRITON_CLOUD_CREDENTIAL_PATH"
 
@@ -35,6 +35,11 @@ _VARIABLES = {
         "auth_type": "AZURE_STORAGE_AUTH_TYPE",
         "client_id": "AZURE_STORAGE_CLIENT_ID",
     },
+}
+_ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    "gs": (),
+    "as": ("AZURE_STORAGE_ENDPOINT",),
 }
 _AWS_ROLES = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -63,6 +68,9 @@ def find_login(url: BucketUrl) -> Login:
         fields = dict.fromkeys(_VARIABLES[scheme], "") | _entry_for(url, file)
     else:
         fields = {key: os.environ.get(name, "") for key, name in _VARIABLES[scheme].items()}
+    for name in () if scheme == "s3" and url.host else _ENDPOINT_VARIABLES[scheme]:
+        if name in os.environ and not is_endpoint(os.environ[name]):
+            raise _unusable(f"{name} must have the form http[s]://HOST[:PORT][/PATH]")
     fields = {key: value.strip() for key, value in fields.items()}  # `echo` adds a newline
     return {"s3": _aws, "gs": _google, "as": _azure}[scheme](url, fields, file or "the environment")
 

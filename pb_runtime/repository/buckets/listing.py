@@ -66,7 +66,7 @@ class BucketRoot:
         self._has_existed = True
         start = f"{self._url.key}/".lstrip("/")
         files = {key[len(start) :]: stamp for key, stamp in listed.items() if key.startswith(start)}
-        folders = set()
+        folders: set[str] = set()
         for path in files:
             steps = path.split("/")
             if {"", ".", ".."}.intersection(steps):

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 from pb_runtime.errors import Code, InferenceError
 
 _BUCKET_AND_PATH = r"(?P<bucket>[\w.$-]+)(?P<path>/[^?\0]*)?"
-_HOST_AND_PORT = r"(?:https?://)?(?:[\w.-]+|\[[0-9a-fA-F:]+\]):\d+"
+_HOST = r"(?:[\w.-]+|\[[0-9a-fA-F:]+\])"
+_PORT = r":(?P<port>\d{1,5})"
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ _PROVIDERS = (
         "s3",
         "s3",
         "s3://BUCKET/PATH or s3://[https://]HOST:PORT/BUCKET/PATH",
-        rf"(?:(?P<host>{_HOST_AND_PORT})/)?",
+        rf"(?:(?P<host>(?:https?://)?{_HOST}{_PORT})/)?",
         "TRITON_AWS_MOUNT_DIRECTORY",
     ),
     Provider("gs", "gcs", "gs://BUCKET/PATH", "(?P<host>)", "TRITON_GCS_MOUNT_DIRECTORY"),
@@ -79,13 +81,21 @@ def parse_url(text: str) -> BucketUrl:
             Code.INVALID_ARG,
         )
     found = re.fullmatch(provider.host_pattern + _BUCKET_AND_PATH, rest, re.ASCII)
-    if found is None or ".." in rest.split("/"):
+    if not _is_valid(found) or ".." in rest.split("/"):
         raise InferenceError(
             f"the {scheme}:// URL must have the form {provider.forms}, with no '..', query or"
             " password; credentials go in environment variables",
             Code.INVALID_ARG,
         )
     return BucketUrl(provider, found["host"] or "", found["bucket"], _steps(found["path"] or ""))
+
+
+def is_endpoint(text: str) -> bool:
+    return _is_valid(re.fullmatch(rf"https?://{_HOST}(?:{_PORT})?(?:/[!-~]*)?", text, re.ASCII))
+
+
+def _is_valid(found: re.Match[str] | None) -> TypeGuard[re.Match[str]]:
+    return found is not None and int(found.groupdict().get("port") or 0) < 1 << 16
 
 
 def _steps(path: str) -> tuple[str, ...]:
