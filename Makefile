@@ -8,7 +8,7 @@ ARGS ?=
 # The oldest Python that we support, and the newest that there is.
 CONDA_PYTHONS ?= 3.10 3.15
 # The tests that need no extra.
-CORE_TESTS := $(addprefix tests/,api arena core repository scheduling wire) tests/instances/test_preload.py
+CORE_TESTS := $(addprefix tests/,api arena core embedding repository scheduling wire) tests/instances/test_preload.py
 
 # Makes an environment of conda-forge's packages in the target's folder.
 define CONDA_CREATE
@@ -87,8 +87,8 @@ test-preload: $(VENV)/preload/.installed
 test-ray: $(VENV)/.ray
 	sh tests/ray/loopback_only.sh $(BIN)/python -m pytest -m ray tests/ray $(ARGS)
 
-# Plain chaos kills stubs. ARGS=--pools kills templates and forks, and ARGS=--served sets bad
-# clients on a server.
+# Plain chaos kills stubs and connected processes. ARGS=--pools kills templates and forks, and
+# ARGS=--served sets bad clients on a server.
 chaos soak: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m faults.$@ $(ARGS)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from pb_runtime.arena.block import Array, Block
 from pb_runtime.calls import timed_out
-from pb_runtime.engine import Engine
+from pb_runtime.door import Door
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.request import Request
 from pb_runtime.tensors import from_array, from_device
@@ -41,7 +41,7 @@ class CallOptions(TypedDict, total=False):
 
 
 def make_request(
-    engine: Engine, model: str, inputs: Mapping[str, Any], options: CallOptions
+    engine: Door, model: str, inputs: Mapping[str, Any], options: CallOptions
 ) -> tuple[Request, list[Block]]:
     """Also the blocks of those inputs that are from `runtime.empty`."""
     request, aliased = Request(model, []), []
@@ -114,7 +114,7 @@ def _whole(name: str, value: Any, low: int, high: int) -> int:
     raise _invalid(f"{name} must be a whole number from {low} to {high - 1}, not {value!r}")
 
 
-def _from_other(engine: Engine, request: Request, name: str, value: Any) -> WireTensor:
+def _from_other(engine: Door, request: Request, name: str, value: Any) -> WireTensor:
     """An array on a GPU, or whatever NumPy can make an array of."""
     try:
         if getattr(value, "requires_grad", False) is True:
@@ -130,7 +130,7 @@ def _from_other(engine: Engine, request: Request, name: str, value: Any) -> Wire
     return from_device(engine.arena, name, span, model.takes_cpu_inputs_only)
 
 
-def _to_array(engine: Engine, request: Request, name: str, value: Any) -> Array:
+def _to_array(engine: Door, request: Request, name: str, value: Any) -> Array:
     """Python's own numbers have no width, so they take the one that the config declares."""
     try:
         if not isinstance(value, _PYTHON_VALUES) or isinstance(value, np.generic):
@@ -170,7 +170,7 @@ def _from_foreign(value: Any) -> Array:
     return array
 
 
-def _declared_type(engine: Engine, request: Request, name: str) -> str | None:
+def _declared_type(engine: Door, request: Request, name: str) -> str | None:
     declared = engine.find(request.model_name, request.model_version).inputs.get(name)
     return declared.dtype if declared else None
 

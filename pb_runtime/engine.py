@@ -11,10 +11,12 @@ import select
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from pb_runtime import log
@@ -23,14 +25,17 @@ from pb_runtime.arena.budget import default_limit
 from pb_runtime.arena.devices import recall
 from pb_runtime.arena.slab import Slab
 from pb_runtime.calls import Call
+from pb_runtime.door import Door, ParentsLock
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.loading.catalog import STOP_SECONDS as STOP_SECONDS
+from pb_runtime.loading.additions import GivenConfig as GivenConfig
+from pb_runtime.loading.additions import addition_of
 from pb_runtime.loading.catalog import Catalog
 from pb_runtime.loading.neighbours import NeighbourlyCatalog
 from pb_runtime.loading.poller import Poller
 from pb_runtime.loading.roots import Location as Location
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.signals import is_from_our_code, is_held, released
+from pb_runtime.loop.threads import STOP_SECONDS
 from pb_runtime.models.latencies import LatencyFolder
 from pb_runtime.models.model import Model
 from pb_runtime.models.outcomes import note_refusal
@@ -50,9 +55,7 @@ from pb_runtime.tracing import writer
 from pb_runtime.window import Window
 
 if TYPE_CHECKING:
-    import asyncio
-
-    from pb_runtime.loop.event_loops import EventLoops
+    from pb_runtime.connections.listener import Listener
 
 # A free page goes back to the kernel after one to two of these.
 _TRIM_SECONDS = 2.0
@@ -60,7 +63,9 @@ _TRIM_SECONDS = 2.0
 _DRAIN_SHARE = 0.8
 
 
-class Engine:
+class Engine(Door):
+    arena: Arena
+
     def __init__(
         self, roots: Sequence[Location], arena_limit: int | None, options: Options
     ) -> None:
@@ -73,15 +78,13 @@ class Engine:
         self._log_user = object()
         try:
             log.start_writing(self._log_user)
-            self._reactor = Reactor()
+            self._wait_with(Reactor())
         except (OSError, RuntimeError) as error:  # no descriptor, or no thread
             log.stop_writing(self._log_user, 0)
             raise InferenceError(f"cannot start a runtime: {error}", Code.UNAVAILABLE) from None
         kind = NeighbourlyCatalog if options.loads_neighbours else Catalog
         self._catalog = kind(self._reactor, self.arena, roots, options)
-        # Blocks until a call has a response to take.
-        self.wait: Callable[[Call], None] = self._reactor.wait
-        self._calls: set[Call] = set()
+        self._listener: Listener | None = None
         self._refusal = ""  # why it takes no more requests
         self._trim_due = 0.0
         self._meter = StubMeter()
@@ -98,12 +101,6 @@ class Engine:
     # Requests.
 
     def start(self, request: Request, timeout: float | None = None, gathers: bool = False) -> Call:
-        """Submit a request, or raise InferenceError.
-
-        Use `wait` or `wait_async`, and then `call.take()`, until a response is the last.
-        A caller that stops early must `call.close()`. One on an event loop may say that it
-        `gathers`, so that a batch waits for the other requests of the loop's present turn.
-        """
         call = Call(self._reactor, request, self._calls)
         if request.is_decoupled:
             call.window = Window(request, self.arena.limit)
@@ -128,39 +125,42 @@ class Engine:
                 raise
         return call
 
-    def wait_async(self, call: Call) -> asyncio.Future[None]:
-        """As `wait`, on the running event loop."""
-        return self._loops.wait(call)
+    def _submit(self, request: Request) -> None:
+        """For a connected process, under the lock."""
+        try:
+            self.require_open()
+            self._catalog.submit(request)
+        except InferenceError as error:
+            note_refusal(request, error)
+            raise
 
-    def give_up(self, request: Request) -> None:
-        """Close the call of `request`, if it has one. For a caller that never got hold of it."""
-        with self._reactor.lock:
-            for call in [call for call in self._calls if call.request is request]:
-                call.close()
+    def listener(self, path: Path, users: Iterable[int | str]) -> Listener:
+        """What lets other processes connect, from its `start` until the engine closes."""
+        from pb_runtime.connections.listener import Listener
+
+        self._listener = Listener(path, users, self._reactor, self.arena, self, self._submit)
+        return self._listener
 
     # What there is.
 
     def find(self, name: str, version: int = -1) -> ModelInfo:
-        """The version that a request would go to, or InferenceError."""
         with self._reactor.lock:
             return self._catalog.find(name, version).info
 
     def snapshot(self, name: str | None = None) -> dict[str, ModelSnapshot]:
-        """Every model that has been loaded or tried, or only the one of this name."""
         with self._reactor.lock:
             entries = self._catalog.entries
             names = entries if name is None else entries.keys() & {name}
             return {each: take_snapshot(entries[each]) for each in names}
 
     def snapshots(self) -> Iterator[ModelSnapshot]:
-        """As `snapshot`, in the order of their names, with the lock free in between."""
+        """The lock is free in between."""
         with self._reactor.lock:
             names = sorted(self._catalog.entries)
         for name in names:
             yield from self.snapshot(name).values()
 
     def stub_usage(self) -> dict[int, StubUsage]:
-        """By pid. Blocks while it reads /proc."""
         with self._reactor.lock:
             pids = [pid for model in self._models() for pid in model.pool.own_pids()]
         return self._meter.read(pids)
@@ -174,7 +174,7 @@ class Engine:
         return families
 
     def metric_pages(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """As `metrics`, a few series of one family at a time, with the lock free in between."""
+        """The lock is free in between."""
         pages = self._catalog.metrics.pages()
         while True:
             with self._reactor.lock:
@@ -184,16 +184,13 @@ class Engine:
             yield page
 
     def memory(self) -> dict[str, int]:
-        """The models' `limit`, and what they `used` at the latest weighing. Empty with no limit."""
         memory = self._catalog.memory
         return {} if memory.limit is None else {"limit": memory.limit, "used": memory.used}
 
     def is_ready(self, name: str, version: int = -1) -> bool:
-        """Whether a model, and each of its steps, can serve. Blocks for their `is_ready` hooks."""
         return not self._refusal and can_serve(self._catalog.find, self._reactor, name, version)
 
     def status(self) -> dict[str, Any]:
-        """As `Runtime.status`. Blocks for the models' `is_ready` hooks."""
         with self._reactor.lock:
             snapshots = self.snapshot()
             latest = {name: entry.latest for name, entry in self._catalog.entries.items()}
@@ -211,19 +208,18 @@ class Engine:
             "models": models,
             "arena": self.arena.usage(),
             "memory": {"limit": memory.limit, "used": memory.limit and memory.weigh()},
+            "connections": 0 if self._listener is None else self._listener.count(),
             "metrics": self.metrics(),
             "log": {"dropped": log.dropped_records()},
         }
 
     def profile(self, name: str, seconds: float) -> Profile:
-        """Block while a model's stacks are sampled."""
         self.require_open()
         return profile(self._catalog.find, self._reactor, name, seconds)
 
     # Loading and unloading.
 
     def discover(self, allow_empty: bool = False) -> dict[str, ModelSource]:
-        """The models that are on disk now."""
         return self._catalog.discover(allow_empty)
 
     def load_all(self, names: Iterable[str]) -> list[Future[None]]:
@@ -233,11 +229,24 @@ class Engine:
     def load(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
     ) -> None:
-        """Block until a model is loaded or reloaded, optionally from a JSON config and files."""
         self._catalog.load(name, config, files)
 
+    def add(
+        self,
+        name: str,
+        model: object,
+        config: GivenConfig,
+        runtime: object,
+        in_process: bool = False,
+    ) -> None:
+        """Block until a path or an object is loaded as a model. `runtime` is who was asked."""
+        options = (
+            replace(self._catalog.options, in_process=True) if in_process else self._catalog.options
+        )
+        self._catalog.add(addition_of(name, model, config, options, runtime))
+
     def unload(self, name: str, steps_too: bool = False) -> list[Future[None]]:
-        """Take a model out of service now. The futures end when its stubs are gone."""
+        """The futures end when its stubs are gone."""
         return self._catalog.unload(name, steps_too)
 
     def poller(self, seconds: float) -> Poller:
@@ -248,14 +257,14 @@ class Engine:
         """End every stub that is still busy after `seconds`. `how` goes in its error."""
         return time_limit(self._catalog, self._reactor, seconds, how)
 
-    def close(self, timeout: float = STOP_SECONDS, drain_streams: bool = False) -> None:
+    def close(self, timeout: float = STOP_SECONDS) -> None:
         """Block until every stub is gone. Calls under way get most of `timeout` to finish.
 
         A signal handler may call this, whatever its thread was doing here.
         """
         if self._refusal == _FORKED:
             return
-        reactor, deadline = self._reactor, time.monotonic() + timeout
+        reactor, listener, deadline = self._reactor, self._listener, time.monotonic() + timeout
         if was_held := is_held(reactor.lock):
             reactor.is_torn = True  # before any other thread can see the half-made step
         with released(self.arena.lock), released(reactor.lock):
@@ -264,34 +273,33 @@ class Engine:
                 reactor.give_way()
                 if was_held:
                     self._rebuild(None, "the runtime was closed by a signal handler")
-                self._abort(
-                    [c for c in self._calls if c.request.is_decoupled and not drain_streams]
-                )
+                if listener is not None:
+                    listener.stop_admitting()
+                self._abort(streams_only=True)
             try:
-                reactor.conditions.wait_until(lambda: not self._calls, timeout * _DRAIN_SHARE)
+                reactor.conditions.wait_until(self._is_drained, timeout * _DRAIN_SHARE)
             finally:
                 with reactor.lock:
-                    self._abort(list(self._calls))
+                    self._abort(streams_only=False)
+                    if listener is not None:
+                        listener.close()
                 self._catalog.close(deadline)
-                reactor.close()
-                if "_loops" in self.__dict__:
-                    self._loops.close()
+                self._close_reactor()
                 self.arena.close()
                 writer.flush(deadline)
                 log.stop_writing(self._log_user, deadline)
 
-    @cached_property
-    def _loops(self) -> EventLoops:
-        from pb_runtime.loop.event_loops import EventLoops  # asyncio is slow to import
-
-        return EventLoops(self._reactor)
-
     def _models(self) -> Iterator[Model]:
         return (model for entry in self._catalog.entries.values() for model in entry.models())
 
-    def _abort(self, calls: list[Call]) -> None:
-        for call in calls:
-            call.abort(InferenceError("the runtime was closed", Code.UNAVAILABLE))
+    def _is_drained(self) -> bool:
+        return not (self._calls or (self._listener is not None and self._listener.is_busy()))
+
+    def _abort(self, streams_only: bool) -> None:
+        error = partial(InferenceError, "the runtime was closed", Code.UNAVAILABLE)
+        self._abort_calls(error, streams_only)
+        if self._listener is not None:
+            self._listener.abort(error, streams_only)
 
     def _trim(self) -> None:
         if (now := time.monotonic()) >= self._trim_due:
@@ -318,11 +326,15 @@ class Engine:
         for call in [call for call in self._calls if call.request.model_name in names]:
             with suppress(Exception):  # its holder may be a scheduler that was replaced
                 call.abort(error())
+        if self._listener is not None:
+            self._listener.drop_callers_of(names)
         self._reactor.timers.rearm()
 
     def _disown(self) -> None:
         self._refusal = _FORKED
-        self._reactor.lock = self.arena.lock = cast(Any, _ParentsLock())
+        self._reactor.lock = self.arena.lock = cast(Any, ParentsLock(_FORKED))
+        if self._listener is not None:
+            self._listener.disown()
         for model in self._models():
             for instance in model.pool.processes():
                 if instance.stub is not None:
@@ -352,17 +364,8 @@ def _require_real_threads() -> None:
 
 _FORKED = (
     "this runtime belongs to the process that was forked; create a Runtime in each process,"
-    " after the fork"
+    " after the fork, or give this one a `listen` path and use pb_runtime.connect"
 )
-
-
-class _ParentsLock:
-    """Takes each lock's place in a forked child, which must not reach the parent's stubs."""
-
-    def __enter__(self) -> None:
-        raise InferenceError(_FORKED, Code.UNAVAILABLE)
-
-    def __exit__(self, *exception: object) -> None: ...
 
 
 @cache

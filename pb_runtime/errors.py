@@ -89,6 +89,17 @@ class NotInRepository(InferenceError):
     _default_code = Code.NOT_FOUND
 
 
+# An error's kind crosses between processes as its place in this tuple.
+ERROR_KINDS = (
+    *(InferenceError, StubCrashed, DeadlineExceeded, ArenaFull),
+    *(NeedsStream, QueueFull, MissingInput, NotInRepository),
+)
+
+
+def no_room() -> ArenaFull:
+    return ArenaFull("the arena has no room for the host's answer; raise arena_limit")
+
+
 def restate(error: InferenceError, message: str = "", model: str = "") -> InferenceError:
     """Copy `error`, without the frames of its raise: they would pin arena blocks."""
     return type(error)(

@@ -14,6 +14,8 @@ import mmap
 import os
 import re
 import struct
+import sys
+import termios
 import time
 from functools import cache
 from pathlib import Path
@@ -81,6 +83,11 @@ def discard_pages(address: int, size: int) -> None:
     if _blocking_libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_REMOVE):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+
+
+def unread_bytes(fd: int) -> int:
+    """What a Unix socket has sent and its peer has yet to read, as the kernel counts memory."""
+    return int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
 def private_bytes(pid: int) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.repository import Config, ModelSource, parameter
+from pb_runtime.repository import Config, parameter
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -27,7 +27,7 @@ class Options:
     loads_awake: bool = False  # a model that could start asleep does not
     logs_output: bool = False  # what stubs print goes to the log
     audit: bool = False  # stubs log what Triton would refuse
-    stand_ins: Mapping[str, ModelSource] = field(default_factory=dict)  # these run in process
+    shares_imports: bool = False  # a stub on the host's interpreter gets the host's `sys.path`
     queue_limit: int = 100_000  # for a model that sets none of its own
     memory_limit: int | None = None  # bytes, of all the models' processes
     loads_at_once: int | None = None

@@ -16,7 +16,7 @@ Each response goes back through these, of which the first two are rare:
     1. `keeper`  stores the outputs that are a sequence's state
     2. `order`   holds it until earlier requests have answered, for `preserve_ordering`
     3. `gate`    is the model, which checks it against the config and counts the outcome
-    4. `sink`    is whoever asked: a caller's `Call`, a stub that made a BLS call, or an ensemble
+    4. `sink`    is whoever asked: a caller's `Call`, a stub or connected process, or an ensemble
 """
 
 from __future__ import annotations
@@ -106,7 +106,6 @@ class Request(RequestData):
     # From an event loop that may submit more in this turn: has an action run once it is over.
     after_turn: Callable[[Callable[[], None]], None] | None = None
 
-    priority: int = 0
     batch_size: int = 1
     shapes: object = None  # equal for requests that may share a batch
     caller: str = ""  # the model that waits for this request, if one does

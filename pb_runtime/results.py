@@ -10,7 +10,7 @@ from typing import Any
 from pb_runtime import log
 from pb_runtime.arena.block import Array, Block
 from pb_runtime.calls import Call
-from pb_runtime.engine import Engine
+from pb_runtime.door import Door
 from pb_runtime.errors import restate
 from pb_runtime.request import Request
 from pb_runtime.wire import device
@@ -72,7 +72,7 @@ def to_result(response: Response, request_id: str, aliased: Collection[Block]) -
             arrays[tensor.name] = tensor.to_array()
             continue
         is_own = tensor.data in aliased
-        copy = not (is_own or tensor.is_sole_holder())
+        copy = not (is_own or (tensor.is_sole_holder() and not tensor.shared))
         if not (is_own or copy):
             tensor.data.may_alias = False  # whoever made it with `empty` has let go of it
         if tensor.slab() is None:
@@ -90,9 +90,7 @@ class _Stream:
 
     _ended = True  # until it has a call, which Ctrl-C may keep it from getting
 
-    def __init__(
-        self, owner: object, engine: Engine, call: Call, aliased: Collection[Block]
-    ) -> None:
+    def __init__(self, owner: object, engine: Door, call: Call, aliased: Collection[Block]) -> None:
         self._owner = owner  # a runtime stays open while it has a stream
         self._engine = engine
         self._call = call

@@ -7,23 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Array, Block
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.gpu import driver
 from pb_runtime.wire import device, dtypes
 from pb_runtime.wire.device_array import DeviceArray, Span, transfer
-from pb_runtime.wire.tables import ON_CPU, Memory
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor, fill, in_place, prepare
 
 
-def allocate(arena: Arena, size: int, memory: Memory) -> Block:
-    if memory == ON_CPU:
-        return arena.allocate(size)
-    return arena.devices.allocate(size, arena.devices.device_at(memory[1]))
-
-
-def from_array(arena: Arena, name: str, array: Array) -> WireTensor:
+def from_array(arena: BlockSource, name: str, array: Array) -> WireTensor:
     """By handle if the array is from this arena's `empty`, and otherwise a copy."""
     found = in_place(name, array)
     if found and found[1].block.may_alias and found[1].block.returns is arena.returns:
@@ -35,7 +28,7 @@ def from_array(arena: Arena, name: str, array: Array) -> WireTensor:
 
 
 def from_bytes(
-    arena: Arena, name: str, dtype: str, shape: tuple[int, ...], data: bytes | memoryview
+    arena: BlockSource, name: str, dtype: str, shape: tuple[int, ...], data: bytes | memoryview
 ) -> WireTensor:
     """`data` is the tensor's raw content, and the caller has checked its size."""
     if len(data) <= INLINE_LIMIT:
@@ -45,7 +38,7 @@ def from_bytes(
     return tensor
 
 
-def from_device(arena: Arena, name: str, span: Span, cpu_only: bool) -> WireTensor:
+def from_device(arena: BlockSource, name: str, span: Span, cpu_only: bool) -> WireTensor:
     """By handle if the array is from this arena's `empty`, and otherwise a copy.
 
     Either way, the work that the caller has started on the device ends first.
@@ -58,14 +51,15 @@ def from_device(arena: Arena, name: str, span: Span, cpu_only: bool) -> WireTens
     if found and found[1].block.returns is arena.devices.returns:
         driver.current().synchronize(span.device)
         return found[0]
-    block = allocate(arena, tensor.nbytes, ON_CPU if cpu_only else device.memory_of(span))
+    size = tensor.nbytes
+    block = arena.allocate(size) if cpu_only else arena.devices.allocate(size, span.device)
     transfer([(span, device.address_of(block))])
     tensor.data = block
     return tensor
 
 
 def empty_on_device(
-    arena: Arena, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int
+    arena: BlockSource, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int
 ) -> DeviceArray:
     count = driver.current().count()
     if not 0 <= ordinal < count:
@@ -82,7 +76,7 @@ def any_on_device(tensors: list[WireTensor]) -> bool:
     return any(tensor.slab() is not None for tensor in tensors)
 
 
-def move_to_cpu(arena: Arena, tensors: list[WireTensor]) -> None:
+def move_to_cpu(arena: BlockSource, tensors: list[WireTensor]) -> None:
     """Give each tensor that is on a GPU the same values on the CPU."""
     for tensor in tensors:
         if isinstance(tensor.data, bytes) or (slab := tensor.slab()) is None:
@@ -97,7 +91,7 @@ def move_to_cpu(arena: Arena, tensors: list[WireTensor]) -> None:
         tensor.data, tensor.start = moved, 0
 
 
-def move_to_device(arena: Arena, tensors: list[WireTensor], ordinal: int) -> None:
+def move_to_device(arena: BlockSource, tensors: list[WireTensor], ordinal: int) -> None:
     """Put each tensor on that GPU. Strings stay, since DLPack could not give them to a model."""
     for tensor in tensors:
         slab = tensor.slab()
@@ -107,7 +101,7 @@ def move_to_device(arena: Arena, tensors: list[WireTensor], ordinal: int) -> Non
             tensor.data, tensor.start = block, 0
 
 
-def zeros(arena: Arena, name: str, dtype: str, shape: tuple[int, ...]) -> WireTensor:
+def zeros(arena: BlockSource, name: str, dtype: str, shape: tuple[int, ...]) -> WireTensor:
     """Zeros, or empty strings."""
     item_size = dtypes.ITEM_SIZE.get(dtype, 4)
     return from_bytes(arena, name, dtype, shape, bytes(math.prod(shape) * item_size))

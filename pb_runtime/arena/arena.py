@@ -127,9 +127,9 @@ class Arena:
             self._in_use.remove(segment)
         return handle
 
-    def open_outbox(self) -> Segment:
-        """Make the segment in which one stub writes its messages."""
-        segment_id = self.charge(OUTBOX_SIZE, message=True)
+    def open_outbox(self, may_use_reserve: bool = True) -> Segment:
+        """Make the segment in which one stub or connected process writes its messages."""
+        segment_id = self.charge(OUTBOX_SIZE, may_use_reserve)
         try:
             segment = Segment.create(segment_id, OUTBOX_SIZE)
             segment.reserve(0, OUTBOX_SIZE)

@@ -1,4 +1,4 @@
-"""The inference calls that one stub makes: each is an ordinary request whose sink is the stub."""
+"""The inference calls of one stub or connected process. Each is a request whose sink is there."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from pb_runtime.wire.structs import MEMORY_ANY, MEMORY_CPU, WireError
 from pb_runtime.wire.tensor import WireTensor
 
 
-class Caller(Protocol):
-    """The model that makes the calls."""
+class Submitter(Protocol):
+    """Whoever makes the calls."""
 
-    model_name: str
+    model_name: str  # "" for a connected process
 
     def infer(self, request: Request) -> None:
         """Submit a BLS request, or raise InferenceError."""
@@ -34,7 +34,7 @@ class Caller(Protocol):
 class _OpenCall:
     request: Request
     parent: Batch | None
-    thread: int  # the stub's, which made it
+    thread: int  # the stub's, which made it, or 0
     window: Window | None = None
     moves: Line | None = None  # of its outputs, to the memory that the caller prefers
 
@@ -42,7 +42,7 @@ class _OpenCall:
 class BlsCalls:
     """Calls are known by the stub's own tokens."""
 
-    def __init__(self, messenger: Messenger, caller: Caller) -> None:
+    def __init__(self, messenger: Messenger, caller: Submitter) -> None:
         self.blocking: set[Request] = set()
         self._messenger = messenger
         self._caller = caller
@@ -62,7 +62,7 @@ class BlsCalls:
             self._streams[token] = call
         if request.preferred_memory != MEMORY_ANY:
             call.moves = Line(self._messenger.offload)
-        if self._streams:
+        if self._streams and thread:
             self._untangle(call)
         if request.is_blocking:
             self.blocking.add(request)
@@ -75,8 +75,7 @@ class BlsCalls:
         try:
             self._caller.infer(request)
         except InferenceError as error:
-            prefix = f"Model {request.model_name} - Error when running inference: "
-            request.fail(restate(error, prefix + error.message))
+            request.fail(restate(error))
 
     def cancel(self, token: int) -> None:
         if token in self._open:

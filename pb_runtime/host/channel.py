@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import socket
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Protocol
 
+from pb_runtime import linux
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import NOTHING_EXPECTED, Reactor
-from pb_runtime.wire.doorbell import MAX_DATAGRAM
+from pb_runtime.wire.doorbell import MAX_DATAGRAM, UNORDERED
 from pb_runtime.wire.mailbox import Mailbox
 from pb_runtime.wire.structs import WireError
 
@@ -41,10 +43,12 @@ class Channel:
         self._peer = peer
         self._reactor = reactor
         self._socket = sock
+        self._recv: Callable[[int], bytes] = sock.recv
         self._unsent: deque[tuple[bytes, int]] = deque()
         self._mailbox: Mailbox | None = None
         self._expectation = NOTHING_EXPECTED
         self._open = True
+        self._last_unread = 0  # bytes in the socket, at the last look; see `is_being_read`
         reactor.watch(sock.fileno(), self._on_ready)
 
     def listen(
@@ -60,7 +64,7 @@ class Channel:
     def send(self, datagram: bytes, fd: int = -1) -> None:
         if not self._open:
             return
-        if fd < 0 and self._mailbox is not None:
+        if fd < 0 and self._mailbox is not None and datagram[0] < UNORDERED:
             self._reactor.expected = self._expectation
             if not (datagram := self._mailbox.offer(datagram)):
                 return
@@ -70,6 +74,14 @@ class Channel:
             self._unsent.append((datagram, fd))
             if len(self._unsent) > MOST_UNSENT:
                 self._peer.stopped_reading()
+
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def is_being_read(self) -> bool:
+        """Whether the peer has read all that it was sent, or some of it since the last look."""
+        before, self._last_unread = self._last_unread, linux.unread_bytes(self._socket.fileno())
+        return self._last_unread < max(before, 1)
 
     def drain(self) -> None:
         """Handle all that a dead peer had sent."""
@@ -117,6 +129,7 @@ class Channel:
         if self._unsent:
             while self._unsent and self._try_send(*self._unsent[0]):
                 self._unsent.popleft()
+                self._last_unread = sys.maxsize
             self._reactor.watch_writable(self._socket.fileno(), bool(self._unsent))
         for _ in range(_MOST_READS):
             datagram = self._read()
@@ -133,7 +146,7 @@ class Channel:
     def _read(self) -> bytes | None:
         while True:
             try:
-                return self._socket.recv(MAX_DATAGRAM)
+                return self._recv(MAX_DATAGRAM)
             except BlockingIOError:
                 return None
             except ConnectionResetError:

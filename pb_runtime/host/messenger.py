@@ -94,6 +94,9 @@ class Messenger:
             self._segments_sent += 1
         self._send(Doorbell.pack(kind, size, handle, token, self._messages_read))
 
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def recall(self, slab: Slab) -> None:
         if not self._closed:
             self.ring(doorbell.RECALL, token=slab.id)

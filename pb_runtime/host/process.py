@@ -23,6 +23,7 @@ from pathlib import Path
 from pb_runtime import linux
 from pb_runtime.host.channel import socket_pair
 from pb_runtime.host.descendants import Descendants
+from pb_runtime.host.model_object import KeptObject, ModelObject, PickledObject
 from pb_runtime.host.output import OnLine, OutputReader
 from pb_runtime.host.thread import StubThread
 from pb_runtime.wire.structs import WIRE_VERSION
@@ -35,6 +36,8 @@ _PACKAGES = (
     "c_python_backend_utils",
     "msgpack",
 )
+# A stub has the descriptor of its pickled model here, until it has read that.
+OBJECT_VARIABLE = "PB_STUB_OBJECT"
 _MOST_LAST_WORDS = 64 * 1024
 _OUTPUT_SECONDS = 0.2  # a child that has escaped may keep the pipe open
 # pb_stub/boot.py has faulthandler write every thread's stack on it, and then die.
@@ -48,9 +51,13 @@ class Interpreter:
     in_process: bool = False
     sources: int = -1  # the descriptor of the file that keeps the model's Python sources
     on_line: OnLine | None = None  # without it, the stub prints where the host does
+    model: ModelObject | None = None  # that `Runtime.add` was given
+    import_path: tuple[str, ...] = ()  # what the stub may import from, as the host does
 
     def start(self) -> Process | StubThread:
-        return StubThread(self.sources) if self.in_process else Child(self)
+        if not self.in_process:
+            return Child(self)
+        return StubThread(self.sources, self.model if isinstance(self.model, KeptObject) else None)
 
 
 class Process(ABC):
@@ -171,15 +178,20 @@ class Child(Process):
             return True
 
     def _start(self, fds: tuple[int, ...], output: int | None) -> int:
-        interpreter, paths = self._interpreter, {name: _locate(name) for name in _PACKAGES}
-        variables = os.environ | interpreter.environment | {"PB_STUB_PACKAGES": json.dumps(paths)}
+        interpreter, paths = self._interpreter, {name: locate(name) for name in _PACKAGES}
+        variables, pickles = os.environ | interpreter.environment, []
+        if isinstance(interpreter.model, PickledObject):
+            pickles.append(interpreter.model.fd)
+            variables[OBJECT_VARIABLE] = str(interpreter.model.fd)
+            paths["cloudpickle"] = locate("cloudpickle")  # only the same release reads its pickles
+        variables["PB_STUB_PACKAGES"] = json.dumps(paths)
         script, fds = str(Path(paths["pb_stub"]).with_name("boot.py")), (*fds, interpreter.sources)
         self._child = subprocess.Popen(
             [interpreter.executable, "-u", script, str(WIRE_VERSION), *map(str, fds)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=fds,
+            pass_fds=(*fds, *pickles),
             start_new_session=True,
             env={name: value for name, value in variables.items() if value is not None},
         )
@@ -198,10 +210,10 @@ class Child(Process):
         return self._child.wait()
 
 
-def _locate(package: str) -> str:
+def locate(package: str) -> str:
     if package.endswith("python_backend_utils"):
         # In the host, these names may lead to Triton's own modules, or to a test's mocks of them.
-        return str(Path(_locate("pb_stub")).parents[1] / package / "__init__.py")
+        return str(Path(locate("pb_stub")).parents[1] / package / "__init__.py")
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise FileNotFoundError(f"the package {package} is missing; reinstall pb-runtime")

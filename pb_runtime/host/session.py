@@ -1,4 +1,6 @@
-"""The host's side of the protocol with one stub. No I/O: datagrams come in and go out as bytes.
+"""The host's side of the protocol with one stub, or with one connected process.
+
+It does no I/O: datagrams come in and go out as bytes.
 
 Rules:
 - Whatever a stub sends is copied, then checked. Nonsense raises WireError, which ends
@@ -29,11 +31,10 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, Protocol
 
-from pb_runtime import tensors
 from pb_runtime.arena.block import Block
 from pb_runtime.errors import InferenceError, restate
 from pb_runtime.host.batch import Batch
-from pb_runtime.host.bls import BlsCalls, Caller
+from pb_runtime.host.bls import BlsCalls, Submitter
 from pb_runtime.host.messenger import Messenger
 from pb_runtime.host.overruns import Overruns
 from pb_runtime.request import NEW, RUNNING, Request
@@ -48,7 +49,7 @@ _DOORBELL_SIZE = Doorbell.size
 _TOKEN = re.compile("[0-9]{1,20}").match
 
 
-class Owner(Caller, Protocol):
+class Owner(Submitter, Protocol):
     """What a session needs from the model that its stub runs."""
 
     def batch_done(self, batch: Batch) -> None: ...
@@ -140,7 +141,7 @@ class Session:
         if isinstance(room, InferenceError):
             self._calls.pop(token).set_result(room)
 
-    def _reply(self, token: int, result: Any) -> None:
+    def reply(self, token: int, result: Any) -> None:
         if token:
             self.messenger.send(doorbell.REPLY, token, doorbell.pack_reply(result))
 
@@ -217,7 +218,7 @@ class Session:
         if kind == doorbell.ALLOCATE:
             self._allocate(token, buffers.decode_wanted(message))
         elif kind == doorbell.CALL:
-            self.owner.serve(*doorbell.unpack_call(message), partial(self._reply, token))
+            self.owner.serve(*doorbell.unpack_call(message), partial(self.reply, token))
         elif kind == doorbell.REPLY:
             result = doorbell.unpack_reply(message)
             if token not in self._calls:
@@ -247,7 +248,13 @@ class Session:
         )
 
     def _allocate_slowly(self, wanted: list[buffers.Wanted]) -> list[Block]:
-        return [tensors.allocate(self.arena, size, memory) for size, memory in wanted]
+        devices = self.arena.devices
+        return [
+            self.arena.allocate(size)
+            if memory == ON_CPU
+            else devices.allocate(size, devices.device_at(memory[1]))
+            for size, memory in wanted
+        ]
 
     def _send_buffers(self, token: int, blocks: list[Block] | InferenceError) -> None:
         builder = buffers.BuffersBuilder()

@@ -14,10 +14,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from pb_runtime.host.channel import socket_pair
+from pb_runtime.host.model_object import KeptObject
 
 
 class StubThread:
-    def __init__(self, sources: int) -> None:
+    def __init__(self, sources: int, kept: KeptObject | None) -> None:
         from pb_stub import in_process
 
         self.pid = os.getpid()
@@ -32,8 +33,9 @@ class StubThread:
             self.exit_fd = exit_reader.fileno()
 
             theirs.callback(os.close, sources := os.dup(sources))
+            added = None if kept is None else (kept.value, kept.is_async)
             run = partial(
-                in_process.run, doorbell, fork_socket, sources, self._lent_blocks, self._exit
+                in_process.run, doorbell, fork_socket, sources, added, self._lent_blocks, self._exit
             )
             self._thread = threading.Thread(target=run, name="pb-model", daemon=True)
             self._thread.start()

@@ -28,9 +28,9 @@ def model_runtime() -> Iterator[Callable[..., Runtime]]:
         stand_ins: Mapping[str, Callable[..., Any]] | None = None,
         **options: Any,
     ) -> Runtime:
-        from pb_runtime.integrations.stand_ins import open_runtime
+        from pb_runtime.integrations.stand_ins import RuntimeWithStandIns
 
-        return opened.enter_context(open_runtime(path, stand_ins or {}, options))
+        return opened.enter_context(RuntimeWithStandIns(path, stand_ins or {}, **options))
 
     with ExitStack() as opened:
         # So that a failing test's report has all that its models logged.

@@ -32,7 +32,8 @@ def find_program(
     name = config["backend"]
     if name == "python":
         file = repository.model_file(source, config, version_dir)
-        return ModelProgram(file, (version_dir, source.directory), config)
+        is_object = source.added is not None and source.added.model is not None
+        return ModelProgram(file, () if is_object else (version_dir, source.directory), config)
 
     # A name is looked up, never joined to a path: a load request can supply the config.
     ours, theirs = _backends_in(_built_in_directory()), _backends_in(backend_directory)

@@ -15,20 +15,20 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from pb_runtime import repository
 from pb_runtime.arena.arena import Arena
 from pb_runtime.errors import Code, InferenceError, NotInRepository, restate
 from pb_runtime.host.instance import State
 from pb_runtime.loading import overrides
+from pb_runtime.loading.additions import Addition
 from pb_runtime.loading.loader import Loader, load_ensemble
 from pb_runtime.loading.memory import MemoryLimit
 from pb_runtime.loading.roots import Location, Roots
 from pb_runtime.loading.turns import Turns
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
-from pb_runtime.loop.threads import in_background, in_parallel
+from pb_runtime.loop.threads import STOP_SECONDS, in_background, in_parallel
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.metrics import Metrics
 from pb_runtime.models.model import Model
@@ -39,8 +39,6 @@ from pb_runtime.repository.config import is_ensemble
 from pb_runtime.repository.discovery import version_folders
 from pb_runtime.scheduling.deadlock import break_deadlock
 from pb_runtime.scheduling.ensemble_plan import steps_of
-
-STOP_SECONDS = 30.0
 
 Listing = Callable[[], dict[str, ModelSource]]
 
@@ -59,6 +57,7 @@ class Catalog(Router):
         self._turns = Turns(reactor, options.loads_at_once)
         self._loaders: dict[Model, Loader] = {}
         self._overrides: list[ModelSource] = []
+        self._additions: dict[str, Addition] = {}
         self._closed = False
 
     def require_open(self) -> None:
@@ -68,14 +67,17 @@ class Catalog(Router):
     # Loading. These block.
 
     def discover(self, allow_empty: bool = False) -> dict[str, ModelSource]:
-        return {**self._roots.discover(allow_empty), **self.options.stand_ins}
+        added = {name: addition.source for name, addition in self._additions.copy().items()}
+        return self._roots.discover(allow_empty) | added
 
     def load_all(self, names: Iterable[str]) -> list[Future[None]]:
         """Start loading models side by side. BLS from one's `initialize` waits for another."""
         with self.reactor.lock:
             entries = [self._begin_load(name) for name in dict.fromkeys(names)]
         listing = self._listing()
-        return [self._start_load(entry, listing, False) for entry in entries]
+        return [
+            self._start_load(each, partial(self._load, each, listing, False)) for each in entries
+        ]
 
     def load(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
@@ -84,7 +86,15 @@ class Catalog(Router):
         with self.reactor.lock:
             entry = self._begin_load(name)
         # On a thread of its own, a load comes to a proper end even if its caller is interrupted.
-        self._start_load(entry, self._listing(), True, config, files).result()
+        self._start_load(
+            entry, partial(self._load, entry, self._listing(), True, config, files)
+        ).result()
+
+    def add(self, addition: Addition) -> None:
+        """Load a model that no repository holds. Later loads of its name load it again."""
+        with self.reactor.lock:
+            entry = self._begin_load(addition.source.name)
+        self._start_load(entry, partial(self._add, entry, addition)).result()
 
     def _listing(self) -> Listing:
         """For loads that start together. With a look each, N models would take N squared."""
@@ -102,9 +112,9 @@ class Catalog(Router):
         entry.loads += 1
         return entry
 
-    def _start_load(self, entry: Entry, *how: Any) -> Future[None]:
+    def _start_load(self, entry: Entry, load: Callable[[], None]) -> Future[None]:
         try:
-            return in_background(partial(self._load, entry, *how))
+            return in_background(partial(self._in_turn, entry, load))
         except InferenceError as error:
             self._end_load(entry)
             refused: Future[None] = Future()
@@ -126,10 +136,25 @@ class Catalog(Router):
         config: str | None = None,
         files: Mapping[str, bytes] | None = None,
     ) -> None:
+        if reload or entry.latest is None:
+            self._replace(entry, self._source(entry.name, listing, config, files), config)
+
+    def _add(self, entry: Entry, addition: Addition) -> None:
+        was_found = entry.found
+        try:
+            self._replace(entry, self._fetch(addition.source), None)
+        except BaseException:
+            entry.found = was_found  # a first add that fails leaves no trace
+            addition.close()
+            raise
+        if (old := self._additions.get(entry.name)) is not None:
+            old.close()
+        self._additions[entry.name] = addition
+
+    def _in_turn(self, entry: Entry, load: Callable[[], None]) -> None:
         try:
             with entry.turn:
-                if reload or entry.latest is None:
-                    self._replace(entry, self._source(entry.name, listing, config, files), config)
+                load()
         except InferenceError as error:
             message = f"failed to load '{entry.name}': {error.message}"
             entry.error = restate(error, message, entry.name)
@@ -150,14 +175,19 @@ class Catalog(Router):
                 raise InferenceError("files need a config to go with them", Code.INVALID_ARG)
             self._overrides.append(overrides.unpack(name, files))
             return self._overrides[-1]
+        if name in self._additions:
+            return self._fetch(self._additions[name].find())
         if name not in (sources := listing()):
             message = f"failed to poll from model repository, which holds {list(sources)}"
             raise NotInRepository(message)
+        return self._fetch(sources[name])
+
+    def _fetch(self, source: ModelSource) -> ModelSource:
         with self.reactor.lock:
-            entry = self.entries[name]
+            entry = self.entries[source.name]
             entry.found = True  # so that a failed download counts as a failed load
             in_use = {model.directory for model in entry.models()}
-        return self._roots.fetch(sources[name], in_use)
+        return self._roots.fetch(source, in_use)
 
     def _replace(self, entry: Entry, source: ModelSource, override: str | None) -> None:
         entry.found = True
@@ -288,6 +318,8 @@ class Catalog(Router):
                 self._unpark(entry)
         for source in self._overrides:
             overrides.remove(source)
+        while self._additions:
+            self._additions.popitem()[1].close()
         self._roots.close()
 
     def _retire(self, entry: Entry, models: list[Model], patience: float | None) -> None:

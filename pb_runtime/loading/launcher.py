@@ -92,6 +92,7 @@ class Launcher:
                 file=str(self._program.file),
                 version_dir=str(self._folder),
                 import_path=[str(folder) for folder in self._program.import_path],
+                host_path=self._interpreter.import_path,
             )
         return stub
 

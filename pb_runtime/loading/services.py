@@ -15,7 +15,7 @@ from pb_runtime.host.session import Reply
 from pb_runtime.loading.memory import MemoryLimit
 from pb_runtime.log import model_log
 from pb_runtime.loop.reactor import Reactor
-from pb_runtime.loop.threads import in_background
+from pb_runtime.loop.threads import answer_later
 from pb_runtime.models.entry import Entry
 from pb_runtime.models.metrics import Metrics
 from pb_runtime.models.model import Model
@@ -88,10 +88,11 @@ class ModelServices:
         try:
             self._catalog.submit(request)
         except InferenceError as error:
-            if error.code is not Code.NOT_FOUND:
-                raise
-            phrase = f"Failed for execute the inference request. Model '{request.model_name}'"
-            raise restate(error, f"{phrase} is not ready. {error.message}") from None
+            phrase = f"Model {request.model_name} - Error when running inference: "
+            if error.code is Code.NOT_FOUND:
+                phrase += "Failed for execute the inference request."
+                phrase += f" Model '{request.model_name}' is not ready. "
+            raise restate(error, phrase + error.message) from None
 
     def serve(
         self, instance: Instance, method: str, arguments: dict[str, Any], reply: Reply
@@ -115,10 +116,7 @@ class ModelServices:
             instance.has_asked |= instance.state is not State.READY
             reply = partial(self._end_asking, instance, arguments["name"], reply)
             job = partial(self._blocking[method], instance, **arguments)
-            try:
-                in_background(partial(self._reply_later, job, reply))
-            except InferenceError as error:
-                reply(error)
+            answer_later(job, self.reactor.lock, reply)
 
     def _add_to_log(self, instance: Instance, level: int, message: str, token: int) -> None:
         """`token` is that of the request that the model was working on, or 0."""
@@ -132,16 +130,6 @@ class ModelServices:
         entry = self._catalog.entries.get(name)
         instance.has_asked &= result is False and entry is not None and entry.loads > 0
         reply(result)
-
-    def _reply_later(self, job: Callable[[], Any], reply: Reply) -> None:
-        try:
-            result = job()
-        except InferenceError as error:
-            result = error
-        except Exception as error:
-            result = InferenceError(f"{type(error).__name__}: {error}", Code.INVALID_ARG)
-        with self.reactor.lock:
-            reply(result)
 
     def _load_model(
         self, caller: Instance, name: str, config: str, files: dict[str, bytes]

@@ -88,6 +88,7 @@ class Reactor:
         # A signal handler has cut into a step under the lock to close the runtime. The books may
         # be half written, so no stub is blamed for what seems wrong from then on.
         self.is_torn = False
+        self.has_outside_callers = False  # whom no thread here reads for, so there is no napping
         self.awaited: set[Waiter] = set()  # by tasks, whose loops read for them
         self.chores: set[Callable[[], object]] = set()  # run a few times a second
         # Called under the lock when an interrupt cuts work short, with the model's name if known.
@@ -298,7 +299,7 @@ class Reactor:
             self._muted_wakeups.clear()
         self._waits += 1
         if not self._napping:
-            self._napping = self._waits > _BUSY_WAITS
+            self._napping = self._waits > _BUSY_WAITS and not self.has_outside_callers
             self._standby.mute(self._napping or bool(self.awaited))
             if self._napping:
                 self._alarm.write(_ONE)
@@ -327,7 +328,7 @@ class Reactor:
                 run_safely(self.conditions.review)
                 if events and (self._epoll.fileno(), select.EPOLLIN) not in events:
                     continue
-                if self._napping and not self._waits:
+                if self._napping and (self.has_outside_callers or not self._waits):
                     self._napping = False
                     self._pass_the_lead()
                 self._waits = 0

@@ -5,11 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pb_runtime.errors import Code, InferenceError
 
 T = TypeVar("T")
+
+# How long a close or an unload waits for open calls and finalize(), unless it is told.
+STOP_SECONDS = 30.0
 
 
 def in_background(job: Callable[[], T]) -> Future[T]:
@@ -30,6 +33,27 @@ def in_background(job: Callable[[], T]) -> Future[T]:
     except RuntimeError as error:
         raise InferenceError(f"the host is out of processes: {error}", Code.UNAVAILABLE) from None
     return future
+
+
+def answer_later(
+    job: Callable[[], Any], lock: threading.RLock, reply: Callable[[Any], None]
+) -> None:
+    """Run a job for another process, and reply under the lock with its result or its error."""
+
+    def run() -> None:
+        try:
+            result = job()
+        except InferenceError as error:
+            result = error
+        except Exception as error:
+            result = InferenceError(f"{type(error).__name__}: {error}", Code.INVALID_ARG)
+        with lock:
+            reply(result)
+
+    try:
+        in_background(run)
+    except InferenceError as error:
+        reply(error)
 
 
 def in_parallel(jobs: Iterable[Callable[[], object]]) -> None:

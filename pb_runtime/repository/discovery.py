@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.host.model_object import ModelObject
 
 if TYPE_CHECKING:
     from .buckets.client import RemoteFolder
@@ -27,6 +28,14 @@ _CLUTTER = ("__pycache__", "__MACOSX")
 
 
 @dataclass(frozen=True)
+class Added:
+    """What `Runtime.add` was given, besides a name and a path."""
+
+    config: str | None  # as JSON, in place of the model's own
+    model: ModelObject | None  # in place of its files
+
+
+@dataclass(frozen=True)
 class ModelSource:
     """Where one model's files are."""
 
@@ -34,6 +43,7 @@ class ModelSource:
     directory: Path  # the model's own folder, absolute
     config_file: Path | None
     script: Path | None  # set only where the model is one Python file, not a set of versions
+    added: Added | None = None
     # Set for a model in a bucket. Its paths lead nowhere until it has been fetched.
     remote: RemoteFolder | None = None
 

@@ -27,6 +27,9 @@ def read_config(source: ModelSource, override: str | None = None) -> Config:
     if override is not None:
         origin = f"config override of model '{source.name}'"
         config = parse_json_config(override, origin)
+    elif source.added is not None and source.added.config is not None:
+        origin = f"config of model '{source.name}'"
+        config = parse_json_config(source.added.config, origin)
     elif source.config_file is not None:
         origin = str(source.config_file)
         try:
@@ -46,7 +49,7 @@ def read_config(source: ModelSource, override: str | None = None) -> Config:
                 "this file is a template, so put a value in its place",
                 Code.INVALID_ARG,
             )
-    if config["name"] not in ("", source.name):
+    if config["name"] not in ("", source.name) and source.added is None:
         raise InferenceError(
             f'{origin}: name "{config["name"]}" differs from the name of the model\'s folder, '
             f'"{source.name}"; make them the same, or leave the name out',

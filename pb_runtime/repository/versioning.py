@@ -15,6 +15,8 @@ from .model_files import file_name
 
 def versions(source: ModelSource, config: Config) -> dict[int, Path]:
     """The folder of each version that `version_policy` selects, oldest first."""
+    if source.added is not None and source.added.model is not None:
+        return {1: source.directory}
     if source.script is not None:
         return {1: source.script.parent}
     present = version_folders(source.directory)

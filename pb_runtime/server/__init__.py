@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pb_runtime.client import Connection
     from pb_runtime.runtime import Runtime
     from pb_runtime.server.http.exchange import App
 
@@ -19,7 +20,7 @@ _NEEDS = ("httptools", "orjson", "posix_ipc", "prometheus_client", "uvloop")
 
 
 def create_app(
-    runtime: Runtime,
+    runtime: Runtime | Connection,
     *,
     allow_client_shm: bool = False,
     allow_model_control: bool = False,
@@ -28,7 +29,7 @@ def create_app(
     """An ASGI app that serves the runtime's models as Triton's HTTP endpoint does.
 
     Args:
-        runtime: It stays yours to close.
+        runtime: A `Runtime`, or a connection to one. It stays yours to close.
         allow_client_shm: Let clients register shared memory. They can then read and write
             any shared memory object that this process can.
         allow_model_control: Let clients load and unload models. They can then upload code.

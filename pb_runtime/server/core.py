@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
-from pb_runtime.engine import Engine
+from pb_runtime.door import Door
 from pb_runtime.errors import InferenceError
 from pb_runtime.loop.threads import in_background
 from pb_runtime.server.refusals import LIMITS
@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Core:
     def __init__(
         self,
-        engine: Engine,
+        engine: Door,
         settings: Settings,
         owner: object = None,
         logs: Logs | None = None,

@@ -15,7 +15,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from pb_runtime.arena.arena import Arena
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.server.compression import expanded_bytes
 from pb_runtime.server.refusals import log
 
@@ -59,7 +59,7 @@ class Traffic(NamedTuple):
 class Crowd:
     """The connections of all ports, which draw on one process's descriptors and one arena."""
 
-    def __init__(self, arena: Arena, dropped: Counter[str]) -> None:
+    def __init__(self, arena: BlockSource, dropped: Counter[str]) -> None:
         self.clients: set[Client] = set()
         self.handshakes: dict[socket.socket, float] = {}  # of TLS, with the loop's time, in order
         self._arena = arena

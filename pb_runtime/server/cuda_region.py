@@ -10,7 +10,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from pb_runtime.arena.arena import Arena
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.errors import InferenceError
 from pb_runtime.gpu import driver
 from pb_runtime.gpu.driver import IPC_HANDLE_SIZE, Driver
@@ -52,7 +52,7 @@ class CudaRegion:
     def status(self) -> dict[str, Any]:
         return {"device_id": self._device, "byte_size": self.byte_size}
 
-    def read(self, arena: Arena, spec: Input, offset: int) -> WireTensor:
+    def read(self, arena: BlockSource, spec: Input, offset: int) -> WireTensor:
         raw = Span(self._address + offset, self._device, (spec.nbytes,), "UINT8", self)
         tensor = from_device(arena, spec.name, raw, cpu_only=spec.dtype == "BYTES")
         tensor.dtype, tensor.shape = spec.dtype, spec.shape

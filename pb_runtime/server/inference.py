@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from pb_runtime.arena.arena import Arena
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.errors import Code, InferenceError, NeedsStream, restate
 from pb_runtime.request import Request
 from pb_runtime.server.classification import classify
@@ -43,7 +43,7 @@ async def fetch(core: Core, spec: Input) -> WireTensor:
     return await _from_pieces(arena, spec, data)
 
 
-async def _from_pieces(arena: Arena, spec: Input, pieces: Iterator[bytes]) -> WireTensor:
+async def _from_pieces(arena: BlockSource, spec: Input, pieces: Iterator[bytes]) -> WireTensor:
     if spec.nbytes <= INLINE_LIMIT:
         tensor, room = None, memoryview(bytearray(spec.nbytes))
     else:
@@ -95,13 +95,14 @@ async def make_request(
 class Inference:
     """Wait for `call`, then `take`, until a response is the last; or else close `call`."""
 
-    __slots__ = ("_core", "_model", "_regions", "call", "plan", "request", "traced")
+    __slots__ = ("_core", "_face", "_model", "_regions", "call", "plan", "request", "traced")
 
     def __init__(
         self, core: Core, plan: RequestPlan, request: Request, face: str, traced: Traced | None
     ) -> None:
         self.traced = traced
         self._core = core
+        self._face = face
         self.plan = plan
         self.request = request
         if core.settings.no_sequences:
@@ -116,11 +117,13 @@ class Inference:
         try:
             self.call = core.engine.start(request, gathers=True)
         except NeedsStream as error:
-            raise restate(error, _NEEDS_STREAM.format(face, request.model_name)) from None
+            raise self._needs_stream(error) from None
 
     async def take(self) -> Response:
         """An output that has a place is in its region by now, and here only to be described."""
         response = self.call.take()
+        if type(response.error) is NeedsStream:  # a connection's refusals come as responses
+            response.error = self._needs_stream(response.error)
         try:
             if self.plan.reworked:
                 response.outputs = [await self._rework(tensor) for tensor in response.outputs]
@@ -133,6 +136,9 @@ class Inference:
         if self.traced is not None:
             self.traced.reply(response.error)
         return response
+
+    def _needs_stream(self, error: NeedsStream) -> InferenceError:
+        return restate(error, _NEEDS_STREAM.format(self._face, self.request.model_name))
 
     async def _leave_gpu(self, tensor: WireTensor) -> None:
         """Or else whoever encodes it would make the copy, all in one step."""

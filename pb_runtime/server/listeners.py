@@ -7,7 +7,7 @@ from functools import partial
 
 from pb_runtime.server.core import Core
 from pb_runtime.server.crowding import Crowd
-from pb_runtime.server.http.connection import Connection
+from pb_runtime.server.http.connection import HttpConnection
 from pb_runtime.server.http.exchange import App
 from pb_runtime.server.ports import Address, Port
 
@@ -17,7 +17,7 @@ _READ_BYTES = 256 << 10
 def http_port(
     core: Core, app: App, address: Address, crowd: Crowd, tls: ssl.SSLContext | None = None
 ) -> Port:
-    return Port(address, partial(Connection, app, core), crowd, tls)
+    return Port(address, partial(HttpConnection, app, core), crowd, tls)
 
 
 def grpc_port(core: Core, address: Address, crowd: Crowd, tls: ssl.SSLContext | None) -> Port:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 
 import uvloop
@@ -53,6 +54,8 @@ class Launch:
     http: Address | None
     grpc: Address | None
     metrics: Address | None
+    listen: Path | None  # the socket for connected processes
+    listen_users: Sequence[str]
     http_tls: ssl.SSLContext | None
     grpc_tls: ssl.SSLContext | None
     metric_settings: MetricSettings
@@ -67,17 +70,18 @@ def serve(launch: Launch, logs: Logs) -> int:
     raise_descriptor_limit()
     engine = Engine(launch.roots, launch.arena_limit, launch.options)
     core = Core(engine, launch.settings, logs=logs, tracer=Tracer(launch.trace_settings))
-    return uvloop.run(_Process(core, launch).run())
+    return uvloop.run(_Process(engine, core, launch).run())
 
 
 class _Process:
-    def __init__(self, core: Core, launch: Launch) -> None:
+    def __init__(self, engine: Engine, core: Core, launch: Launch) -> None:
+        self._engine = engine
         self._core = core
         self._launch = launch
         self._listening: list[Port] = []
-        self._crowd = Crowd(core.engine.arena, core.dropped_connections)
+        self._crowd = Crowd(engine.arena, core.dropped_connections)
         self._signalled_at = 0.0
-        self._poller = core.engine.poller(launch.poll_seconds) if launch.poll_seconds else None
+        self._poller = engine.poller(launch.poll_seconds) if launch.poll_seconds else None
 
     async def run(self) -> int:
         stopping = self._core.stopping
@@ -118,8 +122,12 @@ class _Process:
             signal.signal(number, on_signal)
 
     async def _serve(self) -> None:
-        ports = self._bind()
+        ports, path = self._bind(), self._launch.listen
+        listener = path and self._engine.listener(path, self._launch.listen_users)
         await self._load()
+        if listener:
+            listener.start()
+            log.info("Other processes can connect at %s", path)
         if self._poller:
             self._poller.start()
         for name, port in ports.items():
@@ -144,11 +152,11 @@ class _Process:
         return ports
 
     async def _load(self) -> None:
-        found = list(await in_thread(partial(self._core.engine.discover, allow_empty=True)))
+        found = list(await in_thread(partial(self._engine.discover, allow_empty=True)))
         if not found:
             log.warning("there is no model in %s", ", ".join(map(str, self._launch.roots)))
         names = found if self._launch.models is None else self._launch.models
-        for load in self._core.engine.load_all(names):
+        for load in self._engine.load_all(names):
             try:
                 await outcome(load)
             except InferenceError as error:  # which the catalog has logged
@@ -167,7 +175,7 @@ class _Process:
             await in_thread(self._poller.stop)
         await asyncio.wait([drained], timeout=until(_DRAINED))
         # This fails what is still open, which the ports are still there to report.
-        await in_thread(partial(self._core.engine.close, until(_CLOSED)))
+        await in_thread(partial(self._engine.close, until(_CLOSED)))
         await asyncio.wait([drained], timeout=until(1))
         if self._core.tracer is not None:
             await in_thread(partial(self._core.tracer.close, time.monotonic() + until(_GONE)))

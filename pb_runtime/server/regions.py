@@ -11,7 +11,7 @@ import resource
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from pb_runtime.arena.arena import Arena
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.plan import Input, Place
 from pb_runtime.server.refusals import invalid
@@ -29,7 +29,7 @@ class Region(Protocol):
     def status(self) -> dict[str, Any]:
         """Its fields in a status response, apart from the name."""
 
-    def read(self, arena: Arena, spec: Input, offset: int) -> WireTensor:
+    def read(self, arena: BlockSource, spec: Input, offset: int) -> WireTensor:
         """A tensor of its own, which the client can no longer change."""
 
     def write(self, tensor: WireTensor, offset: int) -> None: ...

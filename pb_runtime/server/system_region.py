@@ -16,9 +16,9 @@ from typing import Any
 
 import posix_ipc
 
-from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.copying import CHUNK, WORTH_A_THREAD, share
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.errors import InferenceError
 from pb_runtime.server.plan import Input
 from pb_runtime.server.refusals import invalid
@@ -56,7 +56,7 @@ class SystemRegion:
     def status(self) -> dict[str, Any]:
         return {"key": self._key, "offset": self._offset, "byte_size": self.byte_size}
 
-    def read(self, arena: Arena, spec: Input, offset: int) -> WireTensor:
+    def read(self, arena: BlockSource, spec: Input, offset: int) -> WireTensor:
         start, nbytes = self._check(offset, spec.nbytes), spec.nbytes
         if nbytes <= INLINE_LIMIT:
             data = os.pread(self._fd, nbytes, start)

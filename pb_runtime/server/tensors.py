@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from pb_runtime.arena.arena import Arena
 from pb_runtime.arena.block import Block
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.server.plan import Input
 from pb_runtime.server.steps import copied
 from pb_runtime.wire.tensor import WireTensor
@@ -15,7 +15,7 @@ from pb_runtime.wire.tensor import WireTensor
 _BYTE = np.dtype(np.uint8)
 
 
-async def reserve(arena: Arena, nbytes: int) -> Block:
+async def reserve(arena: BlockSource, nbytes: int) -> Block:
     """Pages that are not at hand cost about as much as a copy."""
     return arena.take(nbytes) or await copied(nbytes, partial(arena.allocate, nbytes))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from pb_runtime.arena.arena import Arena
+from pb_runtime.arena.source import BlockSource
 from pb_runtime.server.tensors import reserve
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 
@@ -18,7 +18,7 @@ class Source(Protocol):
     async def read_into(self, room: memoryview) -> None: ...
 
 
-async def receive(arena: Arena, source: Source, size: int, start: bytes = b"") -> WireTensor:
+async def receive(arena: BlockSource, source: Source, size: int, start: bytes = b"") -> WireTensor:
     """The caller gives it its name, type and shape. `start` has the bytes that `source` lacks."""
     if size <= INLINE_LIMIT:
         await source.read_into(room := memoryview(bytearray(size - len(start))))

@@ -50,6 +50,7 @@ class RequestData:
     is_blocking: bool = False
     preferred_memory: int = MEMORY_ANY
     preferred_device_id: int = 0
+    priority: int = 0
     request_id: str = ""
     correlation_id: int | str = 0
     parameters: str = ""  # a JSON object
@@ -75,7 +76,7 @@ class RequestHead:
     strings: tuple[int, ...]  # the handles of request id to trace context, unless all are absent
     model_name: str
     outputs: tuple[str, ...]
-    settings: tuple[Any, ...]  # RequestData's fields from model_version to preferred_device_id
+    settings: tuple[Any, ...]  # RequestData's fields from model_version to priority
 
 
 AnyRequest = TypeVar("AnyRequest", bound=RequestData)
@@ -125,7 +126,7 @@ def encode_request(request: RequestData, lend: Lend) -> bytes:
     head = _build_request_head(
         tensors, strings, end, request.model_name, request.outputs, request.model_version,
         request.timeout, request.flags, request.is_decoupled, request.is_blocking,
-        request.preferred_memory, request.preferred_device_id,
+        request.preferred_memory, request.preferred_device_id, request.priority,
     )  # fmt: skip
     return _TOKENS.pack(request.token, request.parent_token) + head + data
 
@@ -163,12 +164,12 @@ def read_request(message: bytes, offset: int) -> tuple[int, int, RequestHead, by
 @layout_cache
 def _read_request_head(head: bytes) -> RequestHead:
     (
-        size, input_count, output_count, version, timeout,
-        flags, decoupled, blocking, memory, device_id, model_name, *strings, _, _, _, _,
+        size, input_count, output_count, version, timeout, flags, decoupled,
+        blocking, memory, device_id, priority, model_name, *strings, _, _, _, _,
     ) = read_struct(_REQUEST_HEAD, head, 0)  # fmt: skip
     record = _checked(bytes(_REQUEST_HEAD_AT) + head, size)
     inputs, outputs = read_table(record, _REQUEST_SIZE, size, input_count, output_count)
-    settings = (version, timeout, flags, decoupled != 0, blocking != 0, memory, device_id)
+    settings = (version, timeout, flags, decoupled != 0, blocking != 0, memory, device_id, priority)
     handles = tuple(strings) if any(strings) else ()
     name = read_string(record, model_name)
     return RequestHead(size, inputs, decoupled != 0, handles, name, outputs, settings)

@@ -12,8 +12,8 @@ from typing import Any
 
 import msgpack
 
-from pb_runtime.errors import CODES, InferenceError
-from pb_runtime.wire.record import ERROR_KINDS, error_kind
+from pb_runtime.errors import CODES, ERROR_KINDS, InferenceError
+from pb_runtime.wire.record import error_kind
 from pb_runtime.wire.structs import WireError
 
 # Either way. `token` pairs a reply with its call.
@@ -28,9 +28,9 @@ BUFFERS = 6  # a GPUBuffersShm
 WAKE = 7  # look again at `value`, and at the flags of request `token`
 RECALL = 13  # close slab `token`, and release its own handle
 
-# From a stub.
+# From a stub. A connected process sends these too, apart from DONE and DROPPED.
 DONE = 8  # as RESPONSES; the batch led by request `token` has run for `value` ns
-INFER = 9  # an InferRequestShm: a BLS call, made by the thread `value`
+INFER = 9  # an InferRequestShm: a BLS call, made by the thread `value`; 0 from a connection
 ALLOCATE = 10  # BufferShm records
 RELEASE = 11  # nothing but the releases
 CONSUMED = 12  # the model has taken `value` responses of BLS call `token`
@@ -51,6 +51,11 @@ STACK_SIGNAL = signal.SIGRTMAX - 3
 STACK_FILE = "pb-stack"
 
 
+def is_worth_reporting(responses: int, nbytes: int) -> bool:
+    """CONSUMED goes in steps, each well inside the smallest window that the host keeps."""
+    return responses >= 64 or nbytes >= 32 * 1024
+
+
 def pack_call(method: str, arguments: dict[str, Any]) -> bytes:
     return _pack([method, arguments])
 
@@ -67,17 +72,18 @@ def pack_reply(result: Any) -> bytes:
     if not isinstance(result, InferenceError):
         return _pack([result, None])
     error = result
-    return _pack([None, [error_kind(error), error.message, error.code.value, error.traceback]])
+    texts = [error.message, error.model, error.traceback]
+    return _pack([None, [error_kind(error), error.code.value, *texts]])
 
 
 def unpack_reply(message: bytes) -> Any:
     match _unpack(message):
         case [result, None]:
             return result
-        case [_, [int(kind), str(text), code, str(traceback)]] if (
+        case [_, [int(kind), code, str(text), str(model), str(traceback)]] if (
             0 <= kind < len(ERROR_KINDS) and code in CODES
         ):
-            return ERROR_KINDS[kind](text, code, traceback=traceback)
+            return ERROR_KINDS[kind](text, code, model=model, traceback=traceback)
     raise WireError("a reply is a result or an error")
 
 

@@ -22,6 +22,8 @@ import struct
 from collections.abc import Callable
 from time import perf_counter
 
+from pb_runtime.arena.allocator import ALIGNMENT
+from pb_runtime.arena.segment import Segment
 from pb_runtime.wire.doorbell import NUDGE, SEGMENT, UNORDERED
 
 # A stub's segment: a slot for each direction, two fixed blocks for the host's messages, the outbox.
@@ -150,3 +152,35 @@ class Spinner:
                 return None
         self._penalty >>= 1
         return events
+
+
+class Outbox:
+    """The rest of the segment, where a stub or a connected process writes its messages.
+
+    They go one after another. When the host has read them all, writing starts again from the top,
+    so a request and its answer reuse warm bytes.
+    """
+
+    def __init__(self, segment: Segment) -> None:
+        self.memory = segment.memory
+        self.base = segment.base
+        self.capacity = segment.size - OUTBOX_AT
+        self.messages_read = 0  # as the host's latest doorbell has it
+        self._messages_written = 0
+        self._end = segment.size
+        self._position = OUTBOX_AT
+
+    def is_empty(self) -> bool:
+        return self.messages_read == self._messages_written
+
+    def write(self, message: bytes) -> int:
+        """Returns the message's handle, or 0 if there is no room for it now."""
+        start = OUTBOX_AT
+        if self.messages_read != self._messages_written:
+            start = self._position + -self._position % ALIGNMENT
+        if (end := start + len(message)) > self._end:
+            return 0
+        self._messages_written += 1
+        self._position = end
+        self.memory[start:end] = message
+        return self.base + start

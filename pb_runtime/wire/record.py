@@ -8,10 +8,8 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from pb_runtime.errors import CODES, ArenaFull, DeadlineExceeded, InferenceError, StubCrashed
+from pb_runtime.errors import CODES, ERROR_KINDS, InferenceError
 from pb_runtime.wire.structs import CorrelationIdShm, ErrorShm, StringShm, WireError
-
-ERROR_KINDS = (InferenceError, StubCrashed, DeadlineExceeded, ArenaFull)
 
 
 def error_kind(error: InferenceError) -> int:

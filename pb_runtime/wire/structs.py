@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import struct
 
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 
 # Begins the line of a stub's last words in which it says why it has ended itself.
 REASON = "Reason: "
@@ -59,6 +59,7 @@ InferRequestShm = Layout(
     is_blocking="B",  # BLS: the caller's event loop stands still until the answer comes
     preferred_memory="B",
     preferred_device_id="B",
+    priority="Q",
     model_name="Q",
     request_id="Q",
     correlation_id="Q",  # a CorrelationIdShm
@@ -121,6 +122,11 @@ StringShm = Layout(size="I")
 
 # Not in the arena: one datagram on the socket, followed by the handles that it releases.
 Doorbell = Layout(kind="B", _="3x", size="I", handle="Q", token="Q", value="Q")
+
+# Not in the arena: the first datagram that a connected process gets. Its first two fields stay
+# as they are in every wire version. After `is_refused`, the rest of the datagram says why.
+Greeting = Layout(magic="4s", wire_version="I", is_refused="B", _="7x", arena_limit="Q")
+GREETING_MAGIC = b"PBRT"
 
 MEMORY_CPU = 0
 MEMORY_GPU = 2

@@ -38,7 +38,7 @@ class WireTensor:
     nbytes: int
     data: bytes | Block
     start: int = 0  # within the block
-    shared: int = 0  # in a stub: nonzero if another holder may read the block, so it is read-only
+    shared: int = 0  # outside the host: nonzero if another holder may read the block
 
     def alias(self, name: str) -> WireTensor:
         return WireTensor(
@@ -46,7 +46,7 @@ class WireTensor:
         )
 
     def is_sole_holder(self) -> bool:
-        """In the host: whether no array, loan or other tensor holds this tensor's block."""
+        """Whether no array, loan or other tensor of this process holds this tensor's block."""
         return sys.getrefcount(self.data) == 2  # this tensor's reference, and the argument
 
     def slab(self) -> Slab | None:

@@ -19,8 +19,8 @@ from pb_runtime.wire import codec
 from pb_runtime.wire.dtypes import PLAIN
 from pb_runtime.wire.tensor import INLINE_LIMIT, MAX_RANK, WireTensor
 from pb_stub import outgoing
+from pb_stub.device_faults import leave_if_broken
 from pb_stub.link import Link
-from pb_stub.slabs import leave_if_broken
 from triton_python_backend_utils import InferenceResponse, Tensor, TritonError
 
 

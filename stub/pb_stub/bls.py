@@ -8,17 +8,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from pb_runtime.errors import CODES, InferenceError, restate
+from pb_runtime.errors import CODES, InferenceError, no_room, restate
 from pb_runtime.wire import codec, doorbell
 from pb_runtime.wire.codec import RequestData, Response
 from pb_stub import outgoing
-from pb_stub.link import Link, no_room
+from pb_stub.link import Link
 from pb_stub.open_request import OpenRequest
 from triton_python_backend_utils import InferenceRequest, InferenceResponse, Tensor, TritonError
-
-# The host is told of progress in steps, each well inside the smallest window that it keeps.
-_REPORT_RESPONSES = 64
-_REPORT_BYTES = 32 * 1024
 
 
 class BlsCall:
@@ -83,7 +79,7 @@ class BlsCall:
     def _report(self, response: Response) -> None:
         self._taken += 1
         self._taken_bytes += sum(tensor.nbytes for tensor in response.outputs)
-        if self._taken >= _REPORT_RESPONSES or self._taken_bytes >= _REPORT_BYTES:
+        if doorbell.is_worth_reporting(self._taken, self._taken_bytes):
             self._link.post(doorbell.CONSUMED, b"", self.token, self._taken)
             self._taken = self._taken_bytes = 0
 
@@ -119,7 +115,7 @@ class OpenCalls:
         data = RequestData(
             given.model_name, [], given.outputs, call.token, parent.token if parent else 0,
             given.model_version, given.timeout, given.flags, bool(decoupled), blocking,
-            given.preferred_memory, given.preferred_device_id, given.request_id,
+            given.preferred_memory, given.preferred_device_id, 0, given.request_id,
             given.correlation_id, given.parameters, given.trace_context,
         )  # fmt: skip
         if request._traced_token:

@@ -21,8 +21,8 @@ from pb_runtime.wire.structs import (
 )
 from pb_stub import failures, outgoing
 from pb_stub.answer import Answer
+from pb_stub.device_faults import leave_if_broken
 from pb_stub.open_request import InstanceState, OpenRequest
-from pb_stub.slabs import leave_if_broken
 from triton_python_backend_utils import InferenceRequest, InferenceResponse, Tensor
 
 _SHORT_TEXT = 1000

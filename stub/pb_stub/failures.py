@@ -9,9 +9,9 @@ import sys
 import traceback
 from contextlib import suppress
 
-from pb_runtime.errors import InferenceError
+from pb_runtime.errors import ERROR_KINDS, InferenceError
 from pb_runtime.wire import doorbell
-from pb_runtime.wire.record import ERROR_KINDS, error_kind
+from pb_runtime.wire.record import error_kind
 from pb_stub.link import Link
 
 _FOLDER = os.path.dirname(__file__) + os.sep

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NoReturn
 
+from pb_stub.added.functions import as_model
 from pb_stub.link import Link
 from pb_stub.private_modules import PrivateModules
 from pb_stub.sources import Sources
@@ -47,11 +48,13 @@ def run(
     doorbell: socket.socket,
     fork_socket: socket.socket,
     sources: int,
+    added: tuple[object, bool] | None,
     lent_blocks: list[object],
     on_exit: Callable[[int], None],
 ) -> None:
     """Serve until finalized or hung up on, and report the code that a process would exit with.
 
+    `added` is the object that is the model, if no file is, and whether it is async.
     `lent_blocks` is kept for as long as the model keeps anything that it was lent.
     """
     try:
@@ -69,7 +72,7 @@ def run(
     _living().add(host)
     _host.of_context.set(host)
     modules = PrivateModules(host, kept := Sources(sources))
-    worker = Worker(link, host, kept, modules.load_model)
+    worker = Worker(link, host, kept, (lambda _: as_model(*added)) if added else modules.load_model)
     link.on_hangup = worker.interrupt
     code = _serve(worker)
     modules.close()

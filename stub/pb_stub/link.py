@@ -3,9 +3,6 @@
 Whoever waits reads: one waiting thread at a time takes datagrams off the socket
 and files them, for itself or for others. Filing never sends and never blocks.
 Each other thread sleeps until a message on its own topic comes, or it is its turn to read.
-
-Messages go in the outbox, one after another. When the host has read them all,
-writing starts again from the top, so a request and its answer reuse warm bytes.
 """
 
 from __future__ import annotations
@@ -13,10 +10,8 @@ from __future__ import annotations
 import gc
 import itertools
 import math
-import os
 import select
 import socket
-import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -25,21 +20,19 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from pb_runtime.arena.allocator import ALIGNMENT
 from pb_runtime.arena.block import Block
 from pb_runtime.arena.cores import leave_this_core
-from pb_runtime.arena.forks import viewable, watch_forks
-from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK, Segment
-from pb_runtime.errors import ArenaFull, InferenceError, restate
+from pb_runtime.arena.segment import OFFSET_BITS, OFFSET_MASK
+from pb_runtime.errors import ArenaFull, InferenceError, no_room, restate
 from pb_runtime.wire import buffers, doorbell
-from pb_runtime.wire.mailbox import OUTBOX_AT, Mailbox, Spinner
+from pb_runtime.wire.loans import Loans
+from pb_runtime.wire.mailbox import Mailbox, Outbox, Spinner
 from pb_runtime.wire.structs import Doorbell
 from pb_runtime.wire.tables import ON_CPU, Memory
 from pb_stub import last_words
-from pb_stub.slabs import Slabs, leave_if_broken
+from pb_stub.device_faults import leave_if_broken
 
 _IDLE_SECONDS = 1.0
-_HANDLE = struct.Struct("<Q")
 
 # Files a message, given its doorbell's token and handle. The message is None if it had no room.
 Handler = Callable[[bytes | None, int, int], None]
@@ -59,10 +52,6 @@ def _topic_of(kind: int, token: int) -> Topic:
     return unpausing(token) if kind == doorbell.WAKE else token
 
 
-def no_room() -> ArenaFull:
-    return ArenaFull("the arena has no room for the host's answer; raise arena_limit")
-
-
 class _ParentsOutbox:
     """Takes the place of the lock in a forked child, which must not write to the outbox."""
 
@@ -77,14 +66,15 @@ class Link:
 
     def __init__(self, sock: socket.socket, on_end: Callable[[], object]) -> None:
         """`on_end` is called when the host has gone, and must not return."""
-        watch_forks()
         sock.setblocking(True)
         self.lock: Any = threading.RLock()  # orders what is sent
-        self.releases: deque[int] = deque()
+        self._loans = loans = Loans(partial(leave_if_broken, self))
+        self.releases, self.segments, self.resolve = loans.releases, loans.segments, loans.resolve
         self.tokens = itertools.count(1)
         self.handlers: dict[int, Handler] = {
             doorbell.REPLY: self._file_reply,
             doorbell.BUFFERS: self._file_buffers,
+            doorbell.RECALL: lambda message, token, handle: loans.recall_slab(token),
             doorbell.WAKE: lambda message, token, handle: None,
         }
         self.on_idle: Callable[[], object] = lambda: None
@@ -99,22 +89,9 @@ class Link:
         self._registering = threading.RLock()
         self._has_reader = False
         self._replies: dict[int, Any] = {}
-        self.segments: dict[int, Segment] = {}
-        self._slabs = Slabs(self.segments, self.releases)
-        self.handlers[doorbell.RECALL] = self._slabs.recall
-        self._position = OUTBOX_AT
-        self._messages_written = self._messages_read = 0
         self._map(outbox_id := Doorbell.unpack(self._recv())[3])
-        self._outbox = self.segments[outbox_id]
-        self._capacity = self._outbox.size - OUTBOX_AT
+        self._outbox = Outbox(self.segments[outbox_id])
         self._mailbox = Mailbox(self._outbox.memory, is_host=False)
-
-    def resolve(self, handle: int, size: int) -> Block:
-        """Take up a loan. It is released when the block is no longer referenced."""
-        block = Block(self.segments[handle >> OFFSET_BITS], handle, size, self.releases)
-        if type(block.segment) is Segment:  # a child may ask a tensor for its values later
-            viewable[id(block)] = (block.segment, block.offset, size)
-        return block
 
     # Sending.
 
@@ -132,12 +109,12 @@ class Link:
         so their releases can ride on this doorbell and cannot overtake it.
         """
         with self.lock:
-            handle = self._write(message) if message else 0
+            handle = (self._outbox.write(message) or self._write_later(message)) if message else 0
             if pins:
                 pins.clear()
             datagram = Doorbell.pack(kind, len(message), handle, token, value)
             if self.releases:
-                datagram += self._take_releases()
+                datagram += self._loans.take_releases()
             if datagram := self._mailbox.offer(datagram):
                 self._send(datagram)
                 if self._mailbox.is_in_the_way(datagram) and self.is_process:
@@ -175,41 +152,18 @@ class Link:
         blocks: list[Block] = answer
         return blocks
 
-    def _write(self, message: bytes) -> int:
-        size, start = len(message), OUTBOX_AT
-        if size > self._capacity:
+    def _write_later(self, message: bytes) -> int:
+        if len(message) > self._outbox.capacity:
             return self._overflow(message)
-        if self._messages_read != self._messages_written:
-            start = self._make_room(size)
-        self._messages_written += 1
-        self._position = end = start + size
-        self._outbox.memory[start:end] = message
-        return self._outbox.base + start
-
-    def _make_room(self, size: int) -> int:
-        start = self._position + -self._position % ALIGNMENT
-        if start + size <= self._outbox.size:
-            return start
         self.ring(doorbell.SYNC)
-        self.wait(lambda: self._messages_read == self._messages_written, ANYTHING)
-        return OUTBOX_AT
+        self.wait(self._outbox.is_empty, ANYTHING)
+        return self._outbox.write(message)
 
     def _overflow(self, message: bytes) -> int:
         """Write a message in a borrowed block, whose release then rides on its own doorbell."""
         (block,) = self.allocate([len(message)])
         block.segment.memory[block.offset : block.offset + len(message)] = message
         return block.handle
-
-    def _take_releases(self) -> bytes:
-        releases = self.releases
-        handles: list[int] = []
-        while releases and len(handles) < doorbell.MAX_RELEASES:
-            handles.append(releases.popleft())
-        if self._slabs.known:
-            count, handles = len(handles), self._slabs.settle(handles)
-            if len(handles) < count:
-                leave_if_broken(self)
-        return b"".join(map(_HANDLE.pack, handles))
 
     def _flush_releases(self) -> None:
         # Counted, since a release that the device holds up comes back.
@@ -303,10 +257,10 @@ class Link:
             raise
 
     def _file(self, datagram: bytes) -> None:
-        kind, size, handle, token, self._messages_read = Doorbell.unpack_from(datagram)
+        kind, size, handle, token, self._outbox.messages_read = Doorbell.unpack_from(datagram)
         if kind == doorbell.SEGMENT:
             if len(datagram) > Doorbell.size:
-                self._slabs.admit(token, datagram)
+                self._loans.admit_slab(token, datagram)
             else:
                 self._map(token)
         else:
@@ -343,8 +297,7 @@ class Link:
         if not datagram:
             self._on_end()
         for fd in fds:
-            os.set_inheritable(fd, False)
-            self.segments[segment_id] = Segment(segment_id, fd)
+            self._loans.map(segment_id, fd)
         # A signal handler that closes the runtime can get in ahead of the descriptor.
         if not fds and (datagram := self._mailbox.open(datagram)):
             self._file(datagram)

@@ -12,6 +12,7 @@ import importlib.util
 import json
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -30,6 +31,7 @@ _HERE = os.path.dirname(os.path.realpath(__file__))
 class Program:
     file: str
     import_path: list[str]
+    host_path: Sequence[str] = ()
 
     @property
     def stem(self) -> str:
@@ -67,11 +69,18 @@ class Alias:
 
 def load_model(sources: Sources, sources_fd: int, program: Program) -> Any:
     installed = [_HERE, *(entry for entry in sys.path if entry not in program.import_path)]
-    sys.path += [folder for folder in dict.fromkeys(program.import_path) if folder not in sys.path]
+    sys.path[:] = dict.fromkeys(_search_path(program))
     os.environ[_FOR_WORKERS] = json.dumps([asdict(program), installed])
     point_workers_at(sources_fd)
     _Importer(program, installed, sources).install()
     return hooks_of(importlib.import_module(f"{PACKAGE}.{program.stem}"), program.file)
+
+
+def _search_path(program: Program) -> list[str]:
+    """A folder's own modules come before the host's. An object imports as it did in the host."""
+    if "PB_STUB_OBJECT" in os.environ:
+        return [sys.path[0], *program.host_path, *sys.path]  # the shims stay first
+    return [*sys.path, *program.import_path, *program.host_path]
 
 
 def point_workers_at(sources_fd: int) -> None:

@@ -27,8 +27,8 @@ from pb_runtime.wire import tensor as wire
 from pb_runtime.wire.device_array import Span, transfer
 from pb_runtime.wire.structs import CALLERS_OWN
 from pb_runtime.wire.tables import ON_CPU
+from pb_stub.device_faults import leave_if_broken
 from pb_stub.link import Link
-from pb_stub.slabs import leave_if_broken
 from triton_python_backend_utils import Tensor
 from triton_python_backend_utils._device_tensor import DeviceTensor
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
@@ -30,17 +31,18 @@ def batched(function: Callable[..., Any]) -> Callable[..., Any]:
     outputs by name with as many rows. Give an optional input a default. Requests whose other
     dimensions differ are separate calls. It may be `async`. Triton has no such function.
     """
-    parameters = list(inspect.signature(function).parameters.values())
+    # With a `self` before the requests, and without.
+    signatures = [Signature.of(function, "a batched execute()", skipped=n) for n in (0, 1)]
 
     def execute(*arguments: Any) -> list[InferenceResponse]:
-        batch = _Batch(arguments[-1], parameters[len(arguments) - 1 :])
+        batch = Groups(arguments[-1], signatures[len(arguments) - 1])
         for group in batch.groups:
             with batch.isolating(group):
                 batch.answer(group, function(*arguments[:-1], **batch.join(group)))
         return batch.responses()
 
     async def execute_async(*arguments: Any) -> list[InferenceResponse]:
-        batch = _Batch(arguments[-1], parameters[len(arguments) - 1 :])
+        batch = Groups(arguments[-1], signatures[len(arguments) - 1])
         for group in batch.groups:
             with batch.isolating(group):
                 batch.answer(group, await function(*arguments[:-1], **batch.join(group)))
@@ -51,44 +53,83 @@ def batched(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def to_tensors(outputs: Any, returner: str) -> list[Tensor]:
+@dataclass(frozen=True)
+class Signature:
+    """How a function takes its inputs."""
+
+    who: str  # as errors name it
+    names: frozenset[str] | None  # None where it takes any
+    required: frozenset[str]
+    joins: bool  # or else each request is a call of its own, with any shapes
+    refuses_others: bool  # or else it goes without the inputs that it does not name
+
+    @staticmethod
+    def of(
+        function: Callable[..., Any],
+        who: str,
+        *,
+        skipped: int = 0,
+        joins: bool = True,
+        refuses_others: bool = False,
+    ) -> Signature:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[skipped:]
+        except ValueError:  # a native function may not say
+            parameters = [Parameter("inputs", Parameter.VAR_KEYWORD)]
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        names = None if takes_all else frozenset(each.name for each in named)
+        required = frozenset(each.name for each in named if each.default is each.empty)
+        return Signature(who, names, required, joins, refuses_others)
+
+
+def _to_tensors(outputs: Any, returner: str) -> list[Tensor]:
     if not isinstance(outputs, Mapping):
         raise TritonModelException(
             f'{returner} must return outputs by name, as in {{"Y": array}},'
             f" not {type(outputs).__name__}"
         )
-    return [Tensor(name, np.asarray(value)) for name, value in outputs.items()]
+    return [_to_tensor(name, value) for name, value in outputs.items()]
 
 
-class _Batch:
+def _to_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, (list, tuple, str, bytes)):
+        array = np.asarray(value)
+        # NumPy's own string types would drop trailing NULs.
+        return Tensor(name, np.array(value, object) if array.dtype.kind in "SU" else array)
+    if getattr(value, "requires_grad", False) is True:
+        value = value.detach()  # PyTorch exports no tensor that records gradients
+    return Tensor(name, np.asarray(value))
+
+
+class Groups:
     """A group is a list of positions in the batch."""
 
-    def __init__(self, requests: list[InferenceRequest], parameters: list[Parameter]) -> None:
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        names = {each.name for each in named}
-        required = {each.name for each in named if each.default is each.empty}
+    def __init__(self, requests: list[InferenceRequest], signature: Signature) -> None:
+        self._signature = signature
         self._inputs: list[dict[str, Array]] = []
-        self._rows: list[int] = []
+        self._rows: dict[int, int] = {}
         self._responses: dict[int, InferenceResponse] = {}
+        who, names = signature.who, signature.names
         groups: dict[object, list[int]] = {}
         for position, request in enumerate(requests):
-            tensors = request.inputs()
-            tensors = [t for t in tensors if takes_all or t.name() in names]
+            given = request.inputs()
+            tensors = [t for t in given if names is None or t.name() in names]
             self._inputs.append(arrays := {t.name(): t.as_numpy() for t in tensors})
-            rows = {tuple(tensor.shape()[:1]) for tensor in tensors or request.inputs()}
-            self._rows.append(rows.pop()[0] if len(rows) == 1 and () not in rows else -1)
-            if missing := required - arrays.keys():
-                self._refuse(
-                    position,
-                    f"a batched execute() takes inputs by name, and needs '{min(missing)}', but"
-                    f" the request has {[tensor.name() for tensor in request.inputs()]}",
-                )
-            elif self._rows[-1] < 0:
+            if missing := signature.required - arrays.keys():
+                problem = f"{who} takes inputs by name, and needs '{min(missing)}'"
+                self._refuse(position, f"{problem}, but the request has {_names(given)}")
+            elif signature.refuses_others and len(tensors) < len(given):
+                problem = f"{who} takes the inputs {sorted(names or ())}"
+                self._refuse(position, f"{problem}, but the request has {_names(given)}")
+            elif not signature.joins:
+                groups[position] = [position]
+            elif (rows := _rows_of(tensors or given)) is None:
                 shapes = {tensor.name(): tensor.shape() for tensor in tensors}
                 problem = f"a batched model's inputs share a first dimension, but came as {shapes}"
                 self._refuse(position, problem)
             else:
+                self._rows[position] = rows
                 layout = frozenset((name, a.dtype, a.shape[1:]) for name, a in arrays.items())
                 groups.setdefault(layout, []).append(position)
         self.groups = list(groups.values())
@@ -104,7 +145,10 @@ class _Batch:
         return {name: np.concatenate([self._inputs[i][name] for i in group]) for name in first}
 
     def answer(self, group: list[int], outputs: Any) -> None:
-        tensors = to_tensors(outputs, "a batched execute()")
+        tensors = _to_tensors(outputs, self._signature.who)
+        if not self._signature.joins:
+            self._responses[group[0]] = InferenceResponse(tensors)
+            return
         total = sum(self._rows[position] for position in group)
         for tensor in tensors:
             if tensor.shape()[:1] != [total]:
@@ -135,5 +179,18 @@ class _Batch:
             Logger.log_error(str(error._cause))
             self._responses.update(dict.fromkeys(group, InferenceResponse(error=error)))
 
+    def take(self, position: int) -> InferenceResponse | None:
+        """For a stream: what has been answered since the last time."""
+        return self._responses.pop(position, None)
+
     def responses(self) -> list[InferenceResponse]:
         return [self._responses[position] for position in range(len(self._inputs))]
+
+
+def _names(tensors: list[Tensor]) -> list[str]:
+    return [tensor.name() for tensor in tensors]
+
+
+def _rows_of(tensors: list[Tensor]) -> int | None:
+    rows = {tuple(tensor.shape()[:1]) for tensor in tensors}
+    return rows.pop()[0] if len(rows) == 1 and () not in rows else None

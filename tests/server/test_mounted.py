@@ -12,6 +12,7 @@ import tritonclient.http as http
 import uvicorn
 from fastapi.middleware.gzip import GZipMiddleware
 
+from pb_runtime import Runtime, connect
 from pb_runtime.server import create_app
 from pb_runtime.server.core import Core
 from pb_runtime.server.http.app import HttpApp
@@ -19,6 +20,8 @@ from pb_runtime.server.settings import Settings
 from server import models
 from serving import PATIENCE, refused, tensors
 from support import wait_until
+
+COUNT = 'input { name: "N" data_type: TYPE_INT32 dims: 1 }'
 
 
 @contextmanager
@@ -36,12 +39,14 @@ def serving(app):
             thread.join()
 
 
-@pytest.fixture(scope="module")
-def runtime(open_module_runtime, tmp_path_factory):
+@pytest.fixture(scope="module", params=["embedded", "connected"])
+def runtime(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("mounted")
     models.write_echo(root)
     models.write_total(root)
-    return open_module_runtime(root)
+    with Runtime(root, listen=root / "s") as host, connect(root / "s") as connection:
+        host.add("count", lambda N: (yield from ({"Y": n} for n in range(N.item()))), config=COUNT)
+        yield host if request.param == "embedded" else connection
 
 
 @pytest.fixture(scope="module")
@@ -101,3 +106,32 @@ def test_an_upload_that_stalls_loses_its_block(address, runtime, monkeypatch, se
         connection.request("POST", "/plain/v2/models/echo/infer", bytes(sent), headers)
         assert b"stopped coming" in connection.getresponse().read()
         wait_until(lambda: runtime.status()["arena"]["used"] < 1 << 20)
+
+
+def ask(address, method, path, body=None):
+    with closing(HTTPConnection(address, timeout=PATIENCE)) as connection:
+        connection.request(method, path, body)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def test_an_added_generator_streams_and_is_refused_a_single_answer(address):
+    status, body = ask(address, "POST", "/plain/v2/models/count/generate_stream", '{"N": 3}')
+    assert (status, body.count("data: ")) == (200, 3)
+    status, body = ask(address, "POST", "/plain/v2/models/count/generate", '{"N": 3}')
+    assert status == 501 and "use generate_stream" in body
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "expected"),
+    [
+        ("GET", "/v2/models/echo/config", '"backend":"python"'),
+        ("GET", "/v2/models/echo/stats", '"inference_count"'),
+        ("POST", "/v2/repository/index", '"name":"count"'),
+        ("GET", "/metrics", 'nv_inference_count{model="echo"'),
+    ],
+)
+def test_the_app_describes_the_hosts_models(runtime, method, path, expected):
+    with serving(create_app(runtime, metrics=True)) as address:
+        status, body = ask(address, method, path)
+    assert status == 200 and expected in body

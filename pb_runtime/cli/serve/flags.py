@@ -155,6 +155,7 @@ def _add_endpoints(add: Any) -> None:
             metavar="REGEX",
             help="headers that become request parameters",
         )
+    add("--listen", metavar="PATH", help="a socket for pb_runtime.connect() in other processes")
     add("--id", default="triton", help="the server's name in its metadata")
     add(
         "--metrics-config",
@@ -191,6 +192,7 @@ def _add_security(add: Any) -> None:
         **_switch(None),
         help="let clients sample the models' stacks (default: only on loopback)",
     )
+    add("--listen-user", **_repeated("USER"), help="another user who may connect to --listen")
     for name in ("--http-restricted-api", "--grpc-restricted-protocol"):
         add(name, **_repeated("APIS:KEY=VALUE"), help="require a header for these APIs")
     add(

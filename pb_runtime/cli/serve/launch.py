@@ -47,8 +47,10 @@ def from_flags(flags: Namespace) -> Launch:
     http_host = flags.http_address or _LOOPBACK
     http = _address(flags, "http", http_host)
     grpc = _address(flags, "grpc", flags.grpc_address or _LOOPBACK)
-    if not (http or grpc):
+    if not (http or grpc or flags.listen):
         raise UsageError("--allow-http and --allow-grpc are both false, so nothing can be served")
+    if flags.listen_user and not flags.listen:
+        raise UsageError("--listen-user needs --listen")
     polls = flags.model_control_mode == "poll" and flags.repository_poll_secs
     return Launch(
         roots=list(dict.fromkeys(map(_root, flags.model_repository))),
@@ -60,6 +62,8 @@ def from_flags(flags: Namespace) -> Launch:
         http=http,
         grpc=grpc,
         metrics=_address(flags, "metrics", flags.metrics_address or http_host),
+        listen=absolute(flags.listen) if flags.listen else None,
+        listen_users=flags.listen_user,
         http_tls=tls.for_http(flags),
         grpc_tls=tls.for_grpc(flags),
         metric_settings=metric_settings(flags),

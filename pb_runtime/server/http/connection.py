@@ -30,7 +30,7 @@ _PROBE = re.compile(rb"(GET|HEAD) /(v2/health/\w+|metrics) ").match
 _LOOK_SECONDS = 0.1
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     ended: asyncio.Task[None]  # once the socket has closed and the app has returned
     transport: asyncio.Transport
     _head: heads.Head

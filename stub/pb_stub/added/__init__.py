@@ -1,0 +1,1 @@
+"""Models that were given to `Runtime.add` as objects, and have no files."""
