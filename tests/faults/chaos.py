@@ -1,4 +1,4 @@
-"""`make chaos`: kill stubs at random under mixed load, and check every answer.
+"""`make chaos`: kill stubs and connected processes at random under mixed load, and check every answer.
 
 Meanwhile a signal handler raises into the main thread's calls, and a log handler stalls or raises.
 With --pools, the stubs are forks in pools that scale; see `pool_chaos`.
@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 from core.cases import LARGE, MIB, SMALL
-from faults import bad_clients, pool_chaos, traffic
+from faults import bad_clients, client_chaos, pool_chaos, traffic
 from pb_runtime import Runtime
 from support import wait_until
 
@@ -35,14 +35,16 @@ class Alarm(TimeoutError):
 
 def chaos(root, kills, seed):
     """Returns the counts of outcomes. Raises on a wrong answer, a hang or a leak."""
-    with Runtime(traffic.write_models(root), arena_limit=64 * MIB) as runtime:
+    path = f"{root}/pb.sock"
+    with Runtime(traffic.write_models(root), arena_limit=64 * MIB, listen=path) as runtime:
         for kind in traffic.KINDS:
             kind(runtime, traffic.payload(0))
         gc.collect()
         before = traffic.holdings(runtime)
         over = threading.Event()
-        with ThreadPoolExecutor(CLIENTS + 1) as pool, _bad_log_handler(seed):
+        with ThreadPoolExecutor(CLIENTS + 2) as pool, _bad_log_handler(seed):
             clients = [pool.submit(_call, runtime, over, seed + n) for n in range(CLIENTS)]
+            clients.append(pool.submit(client_chaos.kill_clients, path, over, seed))
             try:
                 killer = pool.submit(_kill, runtime, kills, random.Random(seed), clients, over)
                 interrupted = _call_under_signals(runtime, killer, random.Random(seed))

@@ -5,7 +5,8 @@ from faults.chaos import chaos
 
 
 def test_random_kills_cause_no_wrong_answer_no_hang_and_no_leak(tmp_path):
-    assert chaos(tmp_path, kills=6, seed=0)["right answers"] > 0
+    outcomes = chaos(tmp_path, kills=6, seed=0)
+    assert outcomes["right answers"] and outcomes["clients killed"]
 
 
 def test_bad_clients_cost_the_good_ones_no_answer(tmp_path):
