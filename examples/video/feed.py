@@ -1,7 +1,8 @@
-"""Feed uncompressed 1080p frames to a server through system shared memory, and check each result.
+"""Feed uncompressed 1080p frames to a server in two ways, and check each result.
 
-A camera is simulated: a ball crosses a noisy background. Each frame is drawn in a free slot of one
-region, and its request says only where that slot lies.
+A camera is simulated: a ball crosses a noisy background. Each frame is drawn in a free slot, and
+its request says only where that slot lies: in a region of system shared memory, for a Triton
+client, or in the server's own arena, for a connected process.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,8 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc as grpc
 from tritonclient.utils import shared_memory
+
+import pb_runtime
 
 MODELS = Path(__file__).parent / "models"
 SHAPE = (1080, 1920, 3)
@@ -45,34 +49,61 @@ def checksum(pixels):
     return int(pixels.reshape(-1).view(np.uint64).sum())
 
 
-def feed(client, threads, region_name, slots, count):
-    """Returns the seconds taken."""
+def feed(track, slots, count):
+    """`track(slot)` gives the model's two outputs for that slot. Returns the seconds taken."""
     camera, in_flight = Camera(), deque()
 
     def check_oldest():
         number, expected, request = in_flight.popleft()
-        result = request.result()
-        found = result.as_numpy("POSITION").tolist(), result.as_numpy("CHECKSUM").item()
-        if found != expected:
+        position, total = request.result()
+        if (found := (position.tolist(), total.item())) != expected:
             sys.exit(f"frame {number}: expected {expected}, got {found}")
 
-    started = time.perf_counter()
-    for number in range(count):
-        if len(in_flight) == SLOTS:
-            check_oldest()  # a slot is ours again once its result is back
-        slot = number % SLOTS
-        expected = camera.draw(number, slots[slot])
+    for slot in slots:
+        slot[:] = 0  # fault the pages in before the clock starts
+    with ThreadPoolExecutor(SLOTS) as threads:
+        started = time.perf_counter()
+        for number in range(count):
+            if len(in_flight) == SLOTS:
+                check_oldest()  # a slot is ours again once its result is back
+            expected = camera.draw(number, slots[number % SLOTS])
+            in_flight.append((number, expected, threads.submit(track, number % SLOTS)))
+        while in_flight:
+            check_oldest()
+        return time.perf_counter() - started
+
+
+def through_a_region(address, count):
+    name, size = f"frames-{os.getpid()}", SLOTS * FRAME_BYTES
+
+    def track(slot):
         frame = grpc.InferInput("FRAME", list(SHAPE), "UINT8")
-        frame.set_shared_memory(region_name, FRAME_BYTES, offset=slot * FRAME_BYTES)
-        in_flight.append((number, expected, threads.submit(client.infer, "tracker", [frame])))
-    while in_flight:
-        check_oldest()
-    return time.perf_counter() - started
+        frame.set_shared_memory(name, FRAME_BYTES, offset=slot * FRAME_BYTES)
+        result = client.infer("tracker", [frame])
+        return result.as_numpy("POSITION"), result.as_numpy("CHECKSUM")
+
+    with grpc.InferenceServerClient(address) as client, ExitStack() as stack:
+        region = shared_memory.create_shared_memory_region(name, f"/{name}", size)
+        stack.callback(shared_memory.destroy_shared_memory_region, region)
+        client.register_system_shared_memory(name, f"/{name}", size)
+        stack.callback(client.unregister_system_shared_memory, name)
+        slots = shared_memory.get_contents_as_numpy(region, np.uint8, (SLOTS, *SHAPE))
+        return feed(track, slots, count)
 
 
-def copy_rate(slots):
+def through_a_connection(socket, count):
+    def track(slot):
+        result = runtime.infer("tracker", {"FRAME": slots[slot]})
+        return result["POSITION"], result["CHECKSUM"]
+
+    with pb_runtime.connect(socket) as runtime:
+        slots = [runtime.empty(SHAPE, np.uint8) for _ in range(SLOTS)]
+        return feed(track, slots, count)
+
+
+def copy_rate():
     """Bytes a second for a plain copy of frames, as a yardstick."""
-    source = np.ones(SHAPE, np.uint8)
+    source, slots = np.ones(SHAPE, np.uint8), np.ones((SLOTS, *SHAPE), np.uint8)
     started = time.perf_counter()
     for number in range(60):
         slots[number % SLOTS] = source
@@ -80,10 +111,15 @@ def copy_rate(slots):
 
 
 @contextmanager
-def server():
+def server(socket):
     """Run `pb-runtime serve` on a free port, and give its address."""
     command = [sys.executable, "-m", "pb_runtime", "serve", f"--model-repository={MODELS}"]
-    command += ["--grpc-port=0", "--allow-http=false", "--allow-metrics=false"]
+    command += [
+        f"--listen={socket}",
+        "--grpc-port=0",
+        "--allow-http=false",
+        "--allow-metrics=false",
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
@@ -99,23 +135,17 @@ def main():
     parser.add_argument("--frames", type=int, default=1000)
     count = parser.parse_args().frames
 
-    name, size = f"frames-{os.getpid()}", SLOTS * FRAME_BYTES
-    with server() as address, grpc.InferenceServerClient(address) as client, ExitStack() as stack:
-        region = shared_memory.create_shared_memory_region(name, f"/{name}", size)
-        stack.callback(shared_memory.destroy_shared_memory_region, region)
-        client.register_system_shared_memory(name, f"/{name}", size)
-        stack.callback(client.unregister_system_shared_memory, name)
+    with tempfile.TemporaryDirectory() as folder, server(socket := f"{folder}/pb.sock") as address:
+        ways = {
+            "region": through_a_region(address, count),
+            "connection": through_a_connection(socket, count),
+        }
 
-        slots = shared_memory.get_contents_as_numpy(region, np.uint8, (SLOTS, *SHAPE))
-        slots[:] = 0  # fault the pages in before the clock starts
-        with ThreadPoolExecutor(SLOTS) as threads:
-            seconds = feed(client, threads, name, slots, count)
-        copying = copy_rate(slots)
-
-    rate = count * FRAME_BYTES / seconds
-    print(f"{count} frames, every result right")
-    print(f"{count / seconds:.0f} frames/s, {rate / 1e9:.2f} GB/s")
-    print(f"A plain copy runs at {copying / 1e9:.2f} GB/s here.")
+    print(f"{count} frames each way, every result right")
+    for way, seconds in ways.items():
+        rate = count * FRAME_BYTES / seconds
+        print(f"Through a {way}: {count / seconds:.0f} frames/s, {rate / 1e9:.2f} GB/s")
+    print(f"A plain copy runs at {copy_rate() / 1e9:.2f} GB/s here.")
 
 
 if __name__ == "__main__":

@@ -6,10 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+import pytest
+
+import pb_runtime
+from serving import Server
 from support import is_running, wait_until
 
 RECIPES = Path(__file__).parents[2] / "examples/recipes"
@@ -66,18 +71,36 @@ def test_fastapi_keeps_no_route_to_a_closed_runtime():
     assert "/kserve" not in [route.path for route in app.routes]
 
 
-def test_each_gunicorn_worker_has_its_own_stub_which_ends_with_it():
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_gunicorns_workers_share_one_stub_which_ends_with_it(ending):
     with running("gunicorn --preload --no-control-socket --bind fd://{fd}") as (server, post):
-
-        def two_workers_with_a_stub():
-            stubs = {worker: children(worker) for worker in children(server.pid)}
-            return [len(each) for each in stubs.values()] == [1, 1] and stubs
-
         assert post("/normalize", [3, 4]) == (200, [0.6, 0.8])
         assert post("/normalize", [0]) == (400, {"error": "X has no length"})
-        worker, [orphan] = wait_until(two_workers_with_a_stub).popitem()
-        os.kill(worker, signal.SIGKILL)
-        wait_until(lambda: not is_running(orphan))
-        stubs = wait_until(two_workers_with_a_stub)
-        assert post("/normalize", [0, 2]) == (200, [0, 1])
-    wait_until(lambda: not any(is_running(stub) for [stub] in stubs.values()))
+        path = Path(tempfile.gettempdir(), f"pb-runtime-{server.pid}.sock")
+        with pb_runtime.connect(path) as runtime:
+            wait_until(lambda: runtime.status()["connections"] == 5)
+            stubs = runtime.status()["models"]["normalize"]["pids"]
+            assert [stub for each in children(server.pid) for stub in children(each)] == stubs
+            workers = [each for each in children(server.pid) if not children(each)]
+            for worker in workers:
+                os.kill(worker, signal.SIGKILL)
+            wait_until(lambda: not any(map(is_running, workers)))
+            assert post("/normalize", [0, 2]) == (200, [0, 1])
+            assert runtime.status()["models"]["normalize"]["pids"] == stubs
+        server.send_signal(ending)
+        wait_until(lambda: not (is_running(stubs[0]) or path.exists()), 60)
+
+
+def test_uvicorns_workers_serve_kserve_from_a_servers_models(tmp_path, monkeypatch):
+    monkeypatch.setenv("PB_SOCKET", path := str(tmp_path / "s"))
+    off = [f"--allow-{name}=false" for name in ("http", "metrics")]
+    with (
+        Server(RECIPES / "models", f"--listen={path}", *off),
+        running("uvicorn kserve_app:app --workers 2 --fd {fd}") as (_, post),
+        pb_runtime.connect(path) as runtime,
+    ):
+        inputs = [{"name": "X", "datatype": "FP64", "shape": [2], "data": [0, 2]}]
+        status, body = post("/v2/models/normalize/infer", {"inputs": inputs})
+        assert (status, body["outputs"][0]["data"]) == (200, [0, 1])
+        wait_until(lambda: runtime.status()["connections"] == 3, 60)
+        assert runtime.status()["models"]["normalize"]["successes"] == 1
