@@ -65,8 +65,7 @@ class Server:
 
 
 def measure(load: Load):
-    analyzer = os.environ.get("PB_PERF_ANALYZER") or shutil.which("perf_analyzer")
-    if not analyzer:
+    if not (analyzer := _analyzer()):
         return None, None
     theirs = MODELS / ("batched" if load.clients > 1 else "portable")
     ours = (MODELS / "single", "by_handle") if load.by_handle else (theirs, "echo")
@@ -83,6 +82,22 @@ def measure(load: Load):
                 runs[index].append(_run(analyzer, servers[index], load))
     figures = [Figure(*map(statistics.median, zip(*each, strict=True))) for each in runs]
     return figures[0], figures[1] if triton else None
+
+
+@contextmanager
+def triton_round(load: Load):
+    """What measures Triton once under a load, or None where that cannot be done."""
+    analyzer, triton = _analyzer(), os.environ.get("PB_TRITONSERVER")
+    if not (analyzer and triton):
+        yield None
+        return
+    with serving(shlex.split(triton), MODELS / "portable", "echo") as server:
+        _check_an_answer(server, load)
+        yield lambda: Figure(*_run(analyzer, server, load))
+
+
+def _analyzer() -> str | None:
+    return os.environ.get("PB_PERF_ANALYZER") or shutil.which("perf_analyzer")
 
 
 @contextmanager
