@@ -1,4 +1,4 @@
-"""The README's first example runs, and the structs' page shows them as they are."""
+"""The first examples run, and the structs' page shows them as they are."""
 
 import re
 import subprocess
@@ -14,11 +14,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYOUTS = [name for name, value in vars(structs).items() if isinstance(value, structs.Layout)]
 
 
-def test_the_readmes_first_example_runs(tmp_path):
-    model, program = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.S)[:2]
-    (tmp_path / "double.py").write_text(model)
+@pytest.mark.parametrize(
+    ("page", "output"), [("README.md", b"[0 2 4]\n"), ("docs/functions.md", b"")]
+)
+def test_the_first_example_runs(tmp_path, page, output):
+    program = re.search(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)[1]
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
-    assert (done.stdout, done.stderr) == (b"[0 2 4]\n", b"")
+    assert (done.stdout, done.stderr) == (output, b"")
 
 
 @pytest.mark.parametrize("name", sorted(set(LAYOUTS) - {"StringShm"}))
