@@ -1,4 +1,4 @@
-"""`make chaos`: kill stubs and connected processes at random under mixed load, and check every answer.
+"""`make chaos`: kill stubs and connected processes under mixed load, and check every answer.
 
 Meanwhile a signal handler raises into the main thread's calls, and a log handler stalls or raises.
 With --pools, the stubs are forks in pools that scale; see `pool_chaos`.

@@ -101,7 +101,7 @@ def _bind(config: Config, forward: Callable[..., Any]) -> tuple[dict[str, int], 
         more = range(len(naming.entries(config, "input")) - len(names))
         names += [f"*args[{index}]" for index in more]
         defaults += [None for _ in more]
-    slots = naming.Slots("input", names, by_name)
+    slots = naming.Places("input", names, by_name)
     places = naming.assign(config, slots)
     for index, parameter in enumerate(positional):
         if _is_required(parameter):

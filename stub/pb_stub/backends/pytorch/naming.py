@@ -20,7 +20,7 @@ _PATH_STARTS = ("ARGS[", "KWARGS[", "RESULT[")
 
 
 @dataclass(frozen=True)
-class Slots:
+class Places:
     """A model's arguments, or the leaves of its result."""
 
     side: str  # "input" or "output"
@@ -61,7 +61,7 @@ def path(root: str, keys: Keys) -> str:
     return root + "".join(f"[{key}]" for key in keys)
 
 
-def result_slots(found: Sequence[Keys]) -> Slots:
+def result_slots(found: Sequence[Keys]) -> Places:
     """A leaf of a dict goes by its key, and any leaf by its path, such as `RESULT[boxes][0]`."""
     paths = [path("RESULT", keys) for keys in found]
     labels = [
@@ -70,10 +70,10 @@ def result_slots(found: Sequence[Keys]) -> Slots:
     ]
     by_name = {name: index for names in (labels, paths) for index, name in enumerate(names)}
     has_order = not any(isinstance(key, str) for keys in found for key in keys)
-    return Slots("output", labels, by_name, has_order)
+    return Places("output", labels, by_name, has_order)
 
 
-def assign(config: Config, slots: Slots, *, may_mix: bool = True) -> dict[str, int]:
+def assign(config: Config, slots: Places, *, may_mix: bool = True) -> dict[str, int]:
     """The slot of each tensor. With `may_mix`, some can go by name and others by number."""
     declared = list(dict.fromkeys(entry["name"] for entry in config[slots.side]))
     places = _by_own_names(declared, slots, may_mix)
@@ -91,7 +91,7 @@ def assign(config: Config, slots: Slots, *, may_mix: bool = True) -> dict[str, i
     return places
 
 
-def _by_own_names(names: list[str], slots: Slots, may_mix: bool) -> dict[str, int] | None:
+def _by_own_names(names: list[str], slots: Places, may_mix: bool) -> dict[str, int] | None:
     named = {name: slots.by_name[name] for name in names if name in slots.by_name}
     numbered = {name: number for name in names if (number := _number(name)) is not None}
     for places in (named, numbered, *([numbered | named] if may_mix else [])):
@@ -104,7 +104,7 @@ def _by_own_names(names: list[str], slots: Slots, may_mix: bool) -> dict[str, in
     return None
 
 
-def _in_order(names: list[str], slots: Slots) -> dict[str, int]:
+def _in_order(names: list[str], slots: Places) -> dict[str, int]:
     for index, name in enumerate(names[: len(slots.labels)]):
         if slots.by_name.get(name, index) != index:
             pb_utils.Logger.log_warn(
@@ -119,7 +119,7 @@ def _number(name: str) -> int | None:
     return int(digits) if digits.isdecimal() else None
 
 
-def _check(places: dict[str, int], slots: Slots) -> None:
+def _check(places: dict[str, int], slots: Places) -> None:
     taken: dict[int, str] = {}
     for name, index in places.items():
         if index >= len(slots.labels):
@@ -134,13 +134,13 @@ def _check(places: dict[str, int], slots: Slots) -> None:
             )
 
 
-def _unknown(name: str, slots: Slots) -> pb_utils.TritonModelException:
+def _unknown(name: str, slots: Places) -> pb_utils.TritonModelException:
     return pb_utils.TritonModelException(
         f"the config declares the {slots.side} '{name}', but {slots.describe()}"
     )
 
 
-def require(config: Config, places: Mapping[str, int], slots: Slots, index: int) -> None:
+def require(config: Config, places: Mapping[str, int], slots: Places, index: int) -> None:
     """Raise unless every request has the input for that slot."""
     optional = {entry["name"] for entry in config["input"] if entry.get("optional")}
     name = next((name for name, place in places.items() if place == index), None)

@@ -45,8 +45,8 @@ class TensorSpec:
 class Pt2File(ABC):
     device: torch.device
     may_write = True
-    in_slots: naming.Slots
-    out_slots: naming.Slots
+    in_slots: naming.Places
+    out_slots: naming.Places
     # For each slot, or None where the file does not say.
     inputs: Sequence[TensorSpec | None]
     outputs: Sequence[TensorSpec | None]
@@ -63,14 +63,14 @@ def leaf_keys(spec: Any) -> list[naming.Keys]:
     return [keys for keys, _ in naming.leaves(tree)]
 
 
-def argument_slots(found: Sequence[naming.Keys], positional: Sequence[str] = ()) -> naming.Slots:
+def argument_slots(found: Sequence[naming.Keys], positional: Sequence[str] = ()) -> naming.Places:
     """The leaves of `(args, kwargs)`. One that is a whole argument goes by its name too."""
     paths = [naming.path("KWARGS" if keys[0] else "ARGS", keys[1:]) for keys in found]
     names: dict[naming.Keys, str] = {(0, index): name for index, name in enumerate(positional)}
     names |= {keys: str(keys[1]) for keys in found if keys[0] and len(keys) == 2}
     labels = [names.get(keys, path) for keys, path in zip(found, paths, strict=True)]
     by_name = {name: index for each in (labels, paths) for index, name in enumerate(each)}
-    return naming.Slots("input", labels, by_name)
+    return naming.Places("input", labels, by_name)
 
 
 def complete(config: Config, file: Pt2File) -> None:
@@ -90,7 +90,7 @@ def complete(config: Config, file: Pt2File) -> None:
     graph.complete(config, _graph(ports), batch_size)
 
 
-def _default_names(config: Config, slots: naming.Slots) -> dict[str, int]:
+def _default_names(config: Config, slots: naming.Places) -> dict[str, int]:
     """Paths are awkward in a URL or a keyword, so a leaf with no name of its own gets a number."""
     added = naming.assign(config, dataclasses.replace(slots, has_order=False))
     return added | {

@@ -46,7 +46,7 @@ def _call_with_arguments(
     config: Config, module: Any, arguments: list[Any]
 ) -> Callable[[dict[str, Any]], Any]:
     names = [argument.name for argument in arguments]
-    slots = naming.Slots("input", names, {name: index for index, name in enumerate(names)})
+    slots = naming.Places("input", names, {name: index for index, name in enumerate(names)})
     places = naming.assign(config, slots, may_mix=False)
     for name, entry in naming.entries(config, "input").items():
         argument = arguments[places[name]]
