@@ -17,7 +17,7 @@ from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.threads import STOP_SECONDS
 from pb_runtime.profiling.report import Profile
 from pb_runtime.request import Request
-from pb_runtime.snapshots import ModelInfo, ModelSnapshot, StubUsage
+from pb_runtime.snapshots import GpuUsage, ModelInfo, ModelSnapshot, StubUsage
 
 if TYPE_CHECKING:
     import asyncio
@@ -80,6 +80,10 @@ class Door(ABC):
     @abstractmethod
     def stub_usage(self) -> dict[int, StubUsage]:
         """By pid. Blocks while /proc is read."""
+
+    @abstractmethod
+    def gpu_usage(self) -> list[GpuUsage]:
+        """With the memory of the stubs. Blocks while NVML is asked, which may be for long."""
 
     @abstractmethod
     def metric_pages(self) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -27,6 +27,7 @@ from pb_runtime.arena.slab import Slab
 from pb_runtime.calls import Call
 from pb_runtime.door import Door, ParentsLock
 from pb_runtime.errors import Code, InferenceError
+from pb_runtime.gpu.meter import GpuMeter
 from pb_runtime.loading.additions import GivenConfig as GivenConfig
 from pb_runtime.loading.additions import addition_of
 from pb_runtime.loading.catalog import Catalog
@@ -49,7 +50,7 @@ from pb_runtime.profiling.report import Profile
 from pb_runtime.profiling.sampling import profile
 from pb_runtime.repository import ModelSource
 from pb_runtime.request import Request, discard
-from pb_runtime.snapshots import ModelInfo, ModelSnapshot, StubUsage
+from pb_runtime.snapshots import GpuUsage, ModelInfo, ModelSnapshot, StubUsage
 from pb_runtime.snapshots.figures import describe
 from pb_runtime.tracing import writer
 from pb_runtime.window import Window
@@ -88,6 +89,7 @@ class Engine(Door):
         self._refusal = ""  # why it takes no more requests
         self._trim_due = 0.0
         self._meter = StubMeter()
+        self._gpu_meter = GpuMeter()
         folder = LatencyFolder(lambda: (m.latencies for m in self._models()), self._reactor.offload)
         with self._reactor.lock:
             self._reactor.repair = self._repair
@@ -161,9 +163,10 @@ class Engine(Door):
             yield from self.snapshot(name).values()
 
     def stub_usage(self) -> dict[int, StubUsage]:
-        with self._reactor.lock:
-            pids = [pid for model in self._models() for pid in model.pool.own_pids()]
-        return self._meter.read(pids)
+        return self._meter.read(self._stub_pids())
+
+    def gpu_usage(self) -> list[GpuUsage]:
+        return self._gpu_meter.read(self._stub_pids())
 
     def metrics(self) -> dict[str, Any]:
         """The models' custom metrics."""
@@ -291,6 +294,10 @@ class Engine(Door):
 
     def _models(self) -> Iterator[Model]:
         return (model for entry in self._catalog.entries.values() for model in entry.models())
+
+    def _stub_pids(self) -> set[int]:
+        with self._reactor.lock:
+            return {pid for model in self._models() for pid in model.pool.own_pids()}
 
     def _is_drained(self) -> bool:
         return not (self._calls or (self._listener is not None and self._listener.is_busy()))

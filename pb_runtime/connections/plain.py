@@ -20,7 +20,7 @@ _TEXT = {"unicode_errors": "surrogatepass"}  # a file's name may hold any bytes
 _RECORDS: tuple[type, ...] = (
     *(snapshots.Declared, snapshots.ModelInfo, snapshots.Tally, snapshots.Statistics),
     *(snapshots.Latencies, snapshots.StubUsage, snapshots.VersionSnapshot, snapshots.ModelSnapshot),
-    *(Distribution, TimeSlice, HotLine, Profile),
+    *(Distribution, TimeSlice, HotLine, Profile, snapshots.GpuUsage),
 )
 
 

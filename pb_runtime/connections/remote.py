@@ -31,7 +31,7 @@ from pb_runtime.loop.signals import is_held, released
 from pb_runtime.loop.threads import STOP_SECONDS
 from pb_runtime.profiling.report import Profile
 from pb_runtime.request import Request, discard
-from pb_runtime.snapshots import ModelInfo, ModelSnapshot, StubUsage
+from pb_runtime.snapshots import GpuUsage, ModelInfo, ModelSnapshot, StubUsage
 from pb_runtime.wire import doorbell
 from pb_runtime.wire.tables import ON_CPU
 
@@ -145,6 +145,9 @@ class RemoteEngine(Door):
 
     def stub_usage(self) -> dict[int, StubUsage]:
         return dict(self.call("stub_usage"))
+
+    def gpu_usage(self) -> list[GpuUsage]:
+        return list(self.call("gpu_usage"))
 
     def metric_pages(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from self.call("metric_pages")

@@ -24,6 +24,7 @@ class ClientServices:
         self._slow: dict[str, Callable[..., object]] = {
             "arena_usage": door.arena.usage,
             "discover": lambda allow_empty: list(door.discover(allow_empty)),
+            "gpu_usage": door.gpu_usage,
             "is_ready": door.is_ready,
             "load": door.load,
             "memory": door.memory,

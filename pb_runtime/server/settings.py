@@ -45,6 +45,7 @@ class Settings:
     no_profiling: str = "this server does not offer it"
     no_sequences: str = ""
     strict_readiness: bool = True
+    gpu_metrics: bool = True  # in /metrics and in the overview
     max_input_size: int = 2048 * MIB - 1  # of a body or a gRPC message; protobuf's own limit
     max_decoded_size: int = 128 * MIB  # of JSON, and of what a compressed body expands to
     max_json_depth: int = 100

@@ -103,6 +103,21 @@ class StubUsage(NamedTuple):
     memory_bytes: int  # a page that several processes use is divided among them
 
 
+class GpuUsage(NamedTuple):
+    """Of a GPU, or a MIG instance. None is a figure that its driver does not give."""
+
+    ordinal: int
+    uuid: str  # as NVML writes it, with `GPU-` or `MIG-` in front
+    name: str
+    utilization: float | None  # from 0 to 1
+    memory_total_bytes: int | None
+    memory_used_bytes: int | None
+    power_usage: float | None  # in watts
+    power_limit: float | None
+    energy: float | None  # in joules, since the first reading
+    processes: dict[int, int]  # bytes, by pid
+
+
 @dataclass(frozen=True)
 class VersionSnapshot:
     info: ModelInfo

@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from gpu.fake_nvml import FakeGpus
 from monitoring import measured
 from serving import PATIENCE, Server, free_port
 from support import wait_until
@@ -34,7 +35,14 @@ COUNTERS_IN_TRITONS_FORM = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     measured.write_all(root := tmp_path_factory.mktemp("measured"))
-    with Server(root, *measured.ALL_METRICS) as started, measured.traffic(started, "pipeline"):
+    gpus = FakeGpus(folder := tmp_path_factory.mktemp("nvml"))
+    one_gpu = {"CUDA_VISIBLE_DEVICES": "0", "LD_PRELOAD": str(folder / "libcuda.so.1")}
+    with (
+        Server(root, *measured.ALL_METRICS, env=gpus.environment | one_gpu) as started,
+        measured.traffic(started, "pipeline"),
+    ):
+        [stub, *_] = started.request("GET", "/v2/overview").json()["models"][0]["pids"]
+        gpus.set(processes=[(0, stub, 1 << 30)])
         yield started
 
 

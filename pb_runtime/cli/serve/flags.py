@@ -17,8 +17,7 @@ IGNORED = (
     *("grpc-infer-allocation-pool-size", "grpc-max-response-pool-size"),
     *("allow-sagemaker", "sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"),
     *("sagemaker-thread-count", "allow-vertex-ai", "vertex-ai-port", "vertex-ai-thread-count"),
-    *("vertex-ai-default-model", "allow-gpu-metrics"),
-    *("repoagent-directory", "cache-config", "cache-directory"),
+    *("vertex-ai-default-model", "repoagent-directory", "cache-config", "cache-directory"),
     *("response-cache-byte-size", "rate-limit", "rate-limit-resource", "host-policy"),
     *("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size", "cuda-virtual-address-size"),
     *("min-supported-compute-capability", "buffer-manager-thread-count", "model-load-gpu-limit"),
@@ -163,7 +162,13 @@ def _add_endpoints(add: Any) -> None:
         help="counter_latencies, summary_latencies, summary_quantiles or histogram_latencies",
     )
     add("--allow-cpu-metrics", **_switch(True), help="default: true")
-    add("--metrics-interval-ms", **_number(0), default=2000, help="of CPU metrics (default: 2000)")
+    add("--allow-gpu-metrics", **_switch(True), help="they need nvidia-ml-py (default: true)")
+    add(
+        "--metrics-interval-ms",
+        **_number(0),
+        default=2000,
+        help="of CPU and GPU metrics (default: 2000)",
+    )
     add(
         "--grpc-infer-response-compression-level",
         choices=COMPRESSION_LEVELS,

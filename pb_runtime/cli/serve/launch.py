@@ -168,6 +168,7 @@ def _settings(flags: Namespace, addresses: list[Address]) -> Settings:
         no_profiling=_unless_allowed(flags, "allow-profiling", addresses),
         no_model_control="" if flags.model_control_mode == "explicit" else no_model_control,
         strict_readiness=flags.strict_readiness,
+        gpu_metrics=flags.allow_gpu_metrics,
         http=_access(flags, "http-header-forward-pattern", "http-restricted-api"),
         grpc=_access(flags, "grpc-header-forward-pattern", "grpc-restricted-protocol"),
         keepalive=_keepalive(flags),

@@ -24,7 +24,7 @@ def metric_settings(flags: Namespace) -> MetricSettings:
         except ArgumentTypeError as error:
             raise UsageError(f"--metrics-config={key}: {error}") from None
     seconds = flags.metrics_interval_ms / 1000
-    return MetricSettings(**chosen, cpu=flags.allow_cpu_metrics, cpu_seconds=seconds)
+    return MetricSettings(**chosen, cpu=flags.allow_cpu_metrics, kept_seconds=seconds)
 
 
 def _quantiles(text: str) -> tuple[float, ...]:

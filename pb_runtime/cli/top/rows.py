@@ -29,6 +29,7 @@ class ModelRow(NamedTuple):
     instances: int | None
     cpu: float | None  # in cores
     memory: int | None
+    gpu_memory: int | None
 
 
 def rows_of(earlier: Overview | None, now: Overview, order: str, pattern: str) -> list[ModelRow]:
@@ -69,6 +70,7 @@ def _row(before: dict[str, Any] | None, model: dict[str, Any]) -> ModelRow:
         instances=None if is_ensemble else model["instances"],
         cpu=_cores(before["stubs"] if before else [], stubs),
         memory=sum(stub["memory_bytes"] for stub in stubs) if stubs else None,
+        gpu_memory=model.get("gpu_memory_bytes") or None,
     )
 
 

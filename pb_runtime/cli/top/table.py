@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from pb_runtime.cli.top.rows import ModelRow, Overview
+from pb_runtime.profiling.text import printable
 
 _GAP = 2
 _ROOM_FOR_NAMES = 18  # columns give way until a name has this many cells, or all that it needs
@@ -63,6 +64,7 @@ _COLUMNS = (
     TopColumn("CPU", "cpu", lambda cores: f"{cores:.0%}", 5, 6),
     TopColumn("MEM", "memory", _size, 4, 5),
 )
+_GPU_COLUMN = TopColumn("GPUMEM", "gpu_memory", _size, 6, 6)  # only while a model has any
 
 
 def heading(url: str, overview: Overview, rows: list[ModelRow], width: int) -> list[Text]:
@@ -75,12 +77,28 @@ def heading(url: str, overview: Overview, rows: list[ModelRow], width: int) -> l
         facts.append(f"memory {_size(memory['used'])} of {_size(memory['limit'])}")
     title, rest = Text(url, "bold"), Text("   ".join(facts))
     line = Text.assemble(title, "   ", rest)
-    return [line] if line.cell_len <= width else [title, rest]
+    gpus = map(_gpu_line, overview.get("gpus", ()))  # an older server tells of none
+    return [*([line] if line.cell_len <= width else [title, rest]), *gpus]
+
+
+def _gpu_line(gpu: dict[str, Any]) -> Text:
+    facts = []
+    if gpu["utilization"] is not None:
+        facts.append(f"busy {gpu['utilization']:4.0%}")
+    if gpu["memory_total_bytes"] is not None:
+        facts.append(
+            f"memory {_size(gpu['memory_used_bytes'])} of {_size(gpu['memory_total_bytes'])}"
+        )
+    if gpu["power_usage"] is not None:
+        limit = f" of {gpu['power_limit']:.0f}W" if gpu["power_limit"] else ""
+        facts.append(f"power {gpu['power_usage']:.0f}W{limit}")
+    title = (f"GPU {gpu['ordinal']:d}", "bold")
+    return Text.assemble(title, "   ", "   ".join(facts), "   ", (printable(gpu["name"]), "dim"))
 
 
 def table(rows: list[ModelRow], order: str, width: int, most_lines: int | None) -> list[Text]:
     longest = max([cell_len(row.name) for row in rows] + [len("MODEL")])
-    columns = list(_COLUMNS)
+    columns = [*_COLUMNS, *[_GPU_COLUMN] * any(row.gpu_memory for row in rows)]
     while len(columns) > 1 and width - _width(columns) < min(longest, _ROOM_FOR_NAMES):
         columns.remove(min(columns, key=lambda each: (each.field == order, each.need)))
     room = max(min(longest, width - _width(columns)), 1)

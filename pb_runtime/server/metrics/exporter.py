@@ -10,13 +10,19 @@ from prometheus_client import Metric
 
 from pb_runtime.log import dropped_records
 from pb_runtime.server.core import Core
+from pb_runtime.server.metrics.gpus import gpu_families, gpu_reading
 from pb_runtime.server.metrics.machine import MachineMeter
-from pb_runtime.server.metrics.models import ScrapedVersion, model_families, scraped
+from pb_runtime.server.metrics.models import (
+    ScrapedVersion,
+    gpu_memory_family,
+    model_families,
+    scraped,
+)
 from pb_runtime.server.metrics.readings import SharedReading
 from pb_runtime.server.metrics.settings import MetricSettings
 from pb_runtime.server.metrics.text import add_histogram, render, sample_names
 from pb_runtime.server.steps import MANY, joined, pause
-from pb_runtime.snapshots import StubUsage
+from pb_runtime.snapshots import GpuUsage, StubUsage
 
 _MACHINE = {
     "utilization": "The busy share of the cores that the server may use, from 0 to 1",
@@ -42,41 +48,46 @@ class Exporter:
         self._core = core
         self._settings = settings
         self._model_families = list(model_families(settings))
+        self._gpus = gpu_reading(core, settings.kept_seconds)
         self._usage: SharedReading[_Usage] | None = None
         if settings.cpu:
             machine, read_stubs = MachineMeter(), core.engine.stub_usage
             self._usage = SharedReading(
-                lambda: (machine.read(), read_stubs()), settings.cpu_seconds, ({}, {})
+                lambda: (machine.read(), read_stubs()), settings.kept_seconds, ({}, {})
             )
 
     async def render(self) -> bytes:
         machine, stubs = await self._usage.get() if self._usage else ({}, {})
+        gpus = await self._gpus.get()
         models = []
         for model in self._core.engine.snapshots():
             for version in model.versions:
                 await pause()
                 models.append(scraped(version, stubs, self._settings))
         parts, previous = [], ""
-        for family in self._families(models, machine):
+        for family in self._families(models, machine, gpus):
             await pause()
             parts.append(render(family, family.name != previous))
             previous = family.name
         return await joined(parts)
 
     def _families(
-        self, models: list[ScrapedVersion], machine: dict[str, float]
+        self, models: list[ScrapedVersion], machine: dict[str, float], gpus: list[GpuUsage]
     ) -> Iterator[Metric]:
         """One with many samples comes as several in a row."""
         taken = set()  # a name that comes twice fails the whole scrape
-        for family in chain(self._of_models(models), self._of_server(machine)):
+        for family in chain(
+            self._of_models(models, gpus), self._of_server(machine), gpu_families(gpus)
+        ):
             taken.update(sample_names(family))
             yield family
         for name, custom in self._core.engine.metric_pages():
             if name not in taken:
                 yield _custom(name, custom)
 
-    def _of_models(self, models: list[ScrapedVersion]) -> Iterator[Metric]:
-        for name, description, kind, add in self._model_families:
+    def _of_models(self, models: list[ScrapedVersion], gpus: list[GpuUsage]) -> Iterator[Metric]:
+        on_gpus = [gpu_memory_family(gpus)] if gpus else []
+        for name, description, kind, add in self._model_families + on_gpus:
             family = Metric(name, description, kind)
             for model in models:
                 if len(family.samples) >= MANY:

@@ -14,7 +14,7 @@ from prometheus_client import Metric
 
 from pb_runtime.server.metrics.settings import MetricSettings
 from pb_runtime.server.metrics.text import Labels, add_histogram, add_totals, number_label
-from pb_runtime.snapshots import Latencies, StubUsage, VersionSnapshot, histograms
+from pb_runtime.snapshots import GpuUsage, Latencies, StubUsage, VersionSnapshot, histograms
 from pb_runtime.snapshots.distribution import Distribution, percentiles
 
 
@@ -120,6 +120,11 @@ def model_families(settings: MetricSettings) -> Iterator[ModelFamily]:
             yield ModelFamily(name, description, "histogram", partial(_add_durations, pick))
 
 
+def gpu_memory_family(gpus: list[GpuUsage]) -> ModelFamily:
+    description = "The memory of a process and of its children on a GPU"
+    return ModelFamily("pb_stub_gpu_memory_bytes", description, "gauge", partial(_add_gpus, gpus))
+
+
 def scraped(
     version: VersionSnapshot, usage: Mapping[int, StubUsage], settings: MetricSettings
 ) -> ScrapedVersion:
@@ -128,7 +133,8 @@ def scraped(
     labels |= {"model": version.info.name, "version": str(version.info.version)}
     is_read = settings.summary_latencies or settings.histogram_latencies
     latencies = version.latencies.fold() if is_read else version.latencies
-    return ScrapedVersion(version, labels, latencies, _by_label(version, usage))
+    stubs = {label: usage[pid] for label, pid in _labelled(version) if pid in usage}
+    return ScrapedVersion(version, labels, latencies, stubs)
 
 
 def _tag_label(key: str) -> str:
@@ -136,15 +142,12 @@ def _tag_label(key: str) -> str:
     return "_" + re.sub(r"[^a-zA-Z0-9_]", "_", key).lstrip("_")
 
 
-def _by_label(version: VersionSnapshot, usage: Mapping[int, StubUsage]) -> dict[str, StubUsage]:
+def _labelled(version: VersionSnapshot) -> Iterator[tuple[str, int]]:
     """While one process replaces another, both have its label, and the second gets a number."""
     seen: Counter[str] = Counter()
-    stubs = {}
     for label, pid in version.stubs:
         seen[label] += 1
-        if pid in usage:
-            stubs[label if seen[label] == 1 else f"{label}#{seen[label]}"] = usage[pid]
-    return stubs
+        yield label if seen[label] == 1 else f"{label}#{seen[label]}", pid
 
 
 def _add_value(
@@ -174,6 +177,14 @@ def _batch_sizes(family: Metric, model: ScrapedVersion) -> None:
 def _add_stubs(field: str, family: Metric, model: ScrapedVersion) -> None:
     for label, usage in model.stubs.items():
         family.add_sample(family.name, {**model.labels, "stub": label}, getattr(usage, field))
+
+
+def _add_gpus(gpus: list[GpuUsage], family: Metric, model: ScrapedVersion) -> None:
+    for label, pid in _labelled(model.snapshot):
+        for gpu in gpus:
+            if pid in gpu.processes:
+                labels = {**model.labels, "stub": label, "gpu_uuid": gpu.uuid}
+                family.add_sample(family.name, labels, gpu.processes[pid])
 
 
 def _add_summary(

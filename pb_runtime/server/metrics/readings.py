@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -25,18 +26,22 @@ class SharedReading(Generic[T]):
         self._read = read
         self._kept_seconds = kept_seconds
         self._latest = initial
-        self._stale_at = 0.0
+        self._started_at = -math.inf
         self._job: Future[None] | None = None
 
     async def get(self) -> T:
-        """If a new reading is slow, or there is no thread for it, this gives the one before."""
+        """If a new reading is slow, or there is no thread for it, this gives the one before.
+
+        The patience is for each reading, so one that hangs delays only its first clients.
+        """
         with suppress(InferenceError, asyncio.TimeoutError):
             if self._job is None or self._job.done():
-                if time.monotonic() < self._stale_at:
+                if time.monotonic() < self._started_at + self._kept_seconds:
                     return self._latest
-                self._stale_at = time.monotonic() + self._kept_seconds
+                self._started_at = time.monotonic()
                 self._job = in_background(self._refresh)
-            await asyncio.wait_for(outcome(self._job), _PATIENCE_SECONDS)
+            if (left := self._started_at + _PATIENCE_SECONDS - time.monotonic()) > 0:
+                await asyncio.wait_for(outcome(self._job), left)
         return self._latest
 
     def _refresh(self) -> None:

@@ -12,4 +12,4 @@ class MetricSettings:
     histogram_latencies: bool = False
     summary_quantiles: tuple[float, ...] = (0.5, 0.9, 0.95, 0.99, 0.999)
     cpu: bool = True  # the CPU and memory of the machine, and of each stub
-    cpu_seconds: float = 2.0  # for how long one reading of those is used
+    kept_seconds: float = 2.0  # for how long one reading of those, or of the GPUs, is used
