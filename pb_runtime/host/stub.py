@@ -124,7 +124,7 @@ class Stub:
         finally:
             self._doing = ""
         if isinstance(result, InferenceError):
-            raise result
+            raise restate(result)  # raising a local makes a cycle
         return result
 
     def require_alive(self) -> None:

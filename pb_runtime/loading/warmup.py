@@ -67,7 +67,7 @@ def _run_steps(model: Model, reactor: Reactor, inputs: list[WireTensor], count: 
             model.scheduler.submit(request)
     for error in [outcomes.get() for _ in range(count)]:
         if error is not None:
-            raise error
+            raise restate(error)
 
 
 def _requests(model: Model, inputs: list[WireTensor], count: int, sink: Sink) -> list[Request]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, TypeVar
@@ -21,18 +22,27 @@ def in_background(job: Callable[[], T]) -> Future[T]:
     Raises InferenceError if there is no thread to be had.
     """
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)
-
     try:
-        threading.Thread(target=run, name="pb-load", daemon=True).start()
+        threading.Thread(target=_settle, args=(future, job), name="pb-load", daemon=True).start()
     except RuntimeError as error:
         raise InferenceError(f"the host is out of processes: {error}", Code.UNAVAILABLE) from None
     return future
+
+
+def _settle(future: Future[T], job: Callable[[], T]) -> None:
+    try:
+        future.set_result(job())
+    except BaseException as error:
+        _clear_frames(error)
+        future.set_exception(error)
+        del future  # the error has this frame, and a cycle would keep whoever raises it again
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Their locals would pin arena blocks, such as a warm-up's inputs."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def answer_later(

@@ -11,6 +11,8 @@ from core.cases import LARGE, MIB, SMALL, pid_of, run, used, write_cases
 from pb_runtime import InferenceError
 from support import wait_until, write_model
 
+pytestmark = pytest.mark.usefixtures("collector_off")
+
 CASES = """
 kept = {}
 
@@ -205,19 +207,15 @@ def test_any_view_keeps_its_block(runtime, view):
 def test_every_block_returns_without_a_garbage_collection(runtime):
     gc.collect()
     wait_until(lambda: used(runtime) == 0)
-    gc.disable()
-    try:
-        for home in ("heap", "arena", "result"):
-            for case in ("forward", "copy", "scribble", "peek", "fill", "twice", "keep_tensor"):
-                run(runtime, case, x=ones(runtime, LARGE, home))
-            run(runtime, "give_up")
-            try:
-                run(runtime, "fail", x=ones(runtime, LARGE, home))
-            except InferenceError as error:
-                assert "ValueError" in error.message
-        assert used(runtime) == 0
-    finally:
-        gc.enable()
+    for home in ("heap", "arena", "result"):
+        for case in ("forward", "copy", "scribble", "peek", "fill", "twice", "keep_tensor"):
+            run(runtime, case, x=ones(runtime, LARGE, home))
+        run(runtime, "give_up")
+        try:
+            run(runtime, "fail", x=ones(runtime, LARGE, home))
+        except InferenceError as error:
+            assert "ValueError" in error.message
+    assert used(runtime) == 0
 
 
 def test_arrays_outlive_growth_restart_unload_and_close(tmp_path, open_runtime):
