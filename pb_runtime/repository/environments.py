@@ -15,6 +15,8 @@ OPTION, REQUIREMENTS = "EXECUTION_ENV_PATH", "PB_REQUIREMENTS"
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 # These would show the host's packages to the environment's Python, or name the host's prefix.
 _THE_HOSTS = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX")
+# A built-in backend that lacks its library reads this, to say where the library belongs.
+_SOURCE = "_PB_ENVIRONMENT_SOURCE"
 
 # Changes to the host's variables. None removes one.
 Variables = dict[str, str | None]
@@ -29,10 +31,10 @@ def find_environment(config: Config, model_directory: Path) -> tuple[Path, Varia
             hint = f"; for a path inside the model's folder, start with {_MODEL_DIRECTORY}/"
             raise ValueError("it does not exist" + ("" if text.startswith(("/", "$$")) else hint))
         if path.is_dir():
-            return _activate(path)
+            return _activate(path, OPTION)
         if path.parent.name == "bin" and path.name.startswith("python"):
             raise ValueError(f"it is an interpreter; name its environment, {path.parents[1]}")
-        return _activate(_prefix_in(unpack_once(path, _relocate)))
+        return _activate(_prefix_in(unpack_once(path, _relocate)), OPTION)
     except (OSError, ValueError) as error:
         raise invalid(config, f"cannot use the {OPTION} {path}: {error}") from None
 
@@ -54,7 +56,7 @@ def build_environment(
             raise ValueError(f"there is no file {file}")
         if file.suffix == ".toml" or file.name in ("setup.py", "setup.cfg"):
             raise ValueError("it must be in pip's requirements format, which `uv export` writes")
-        return _activate(installer.environment_for(file))
+        return _activate(installer.environment_for(file), REQUIREMENTS)
     except (OSError, ValueError) as error:
         raise invalid(config, f"cannot install the {REQUIREMENTS} {text!r}: {error}") from None
 
@@ -93,9 +95,9 @@ def _variables(prefix: Path) -> Variables:
     return variables | {"CONDA_PREFIX": str(prefix), "LD_LIBRARY_PATH": libraries}
 
 
-def _activate(prefix: Path) -> tuple[Path, Variables]:
+def _activate(prefix: Path, source: str) -> tuple[Path, Variables]:
     """Some conda packages find their data through variables that a script of theirs sets."""
-    python, variables = _python_of(prefix), _variables(prefix)
+    python, variables = _python_of(prefix), _variables(prefix) | {_SOURCE: source}
     if scripts := sorted(prefix.glob("etc/conda/activate.d/*.sh")):
         program = 'for script; do . "$script" >&2; done; env -0'
         listing = _run(["bash", "-c", program, "bash", *scripts], variables, "activation")

@@ -263,6 +263,20 @@ def test_a_missing_uv_names_the_extra(tmp_path, monkeypatch):
     assert "pip install 'pb-runtime[uv]'" in failure_of(write(tmp_path, "greeting"))
 
 
+def test_a_backends_missing_library_is_to_be_added_to_the_environment(tmp_path):
+    folder = write(tmp_path, "greeting", more='backend: "pytorch"')
+    (folder / "1/model.pt").touch()
+    message = failure_of(folder)
+    assert "add torch to the file that PB_REQUIREMENTS names" in message
+
+    [python] = tmp_path.glob(".cache/pb-runtime/environments/*/bin/python")
+    own = option("EXECUTION_ENV_PATH", python.parents[1])
+    (folder / "config.pbtxt").write_text(f'backend: "pytorch" {own}')
+    message += failure_of(folder)
+    assert "add torch to the environment that EXECUTION_ENV_PATH names" in message
+    assert "pip install" not in message
+
+
 def test_a_cache_that_cannot_be_written_says_what_to_set(tmp_path):
     (tmp_path / ".cache").touch()
     assert "set XDG_CACHE_HOME" in failure_of(write(tmp_path, "greeting"))

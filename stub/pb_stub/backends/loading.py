@@ -13,15 +13,24 @@ import triton_python_backend_utils as pb_utils
 from pb_stub.backends.settings import Config
 
 _LFS_START = b"version https://git-lfs.github.com/spec/"
+# The host sets this to the parameter that gave the model an environment of its own.
+_ENVIRONMENT_SOURCE = "_PB_ENVIRONMENT_SOURCE"
+_ADVICE = {
+    "PB_REQUIREMENTS": "add {module} to the file that PB_REQUIREMENTS names",
+    "EXECUTION_ENV_PATH": "add {module} to the environment that EXECUTION_ENV_PATH names",
+}
+_HOSTS_ADVICE = "run: pip install 'pb-runtime[{extra}]'"
 
 
 def import_extra(module: str, *, backend: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        advice = _ADVICE.get(os.environ.get(_ENVIRONMENT_SOURCE, ""))
+        needed = module if advice else f"the '{extra}' extra"
         raise pb_utils.TritonModelException(
-            f"the {backend} backend needs the '{extra}' extra, and {sys.executable} has no module"
-            f" '{error.name}'; run: pip install 'pb-runtime[{extra}]'"
+            f"the {backend} backend needs {needed}, and {sys.executable} has no module"
+            f" '{error.name}'; {(advice or _HOSTS_ADVICE).format(module=module, extra=extra)}"
         ) from None
 
 
