@@ -74,8 +74,9 @@ $(VENV)/deploy/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $(@D) --no-deps kserve
 	@touch $@
 
-test-gpu: $(VENV)/.gpu
-	PB_TEST_GPU=real $(BIN)/python -m pytest tests/gpu $(ARGS)
+# The one target that installs nothing: a GPU machine has its own CuPy and PyTorch, in PYTHON.
+test-gpu:
+	sh tests/gpu/run.sh $(PYTHON) $(ARGS)
 
 test-examples: $(VENV)/.examples
 	$(BIN)/python -m pytest -m downloads tests/examples $(ARGS)
@@ -154,10 +155,6 @@ $(VENV)/preload/.installed: examples/preload/requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]' \
 		--requirement $< scikit-learn
-	@touch $@
-
-$(VENV)/.gpu: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[gpu]'
 	@touch $@
 
 $(VENV)/.ray: $(VENV)/.dev

@@ -12,6 +12,7 @@ from pb_runtime.errors import ArenaFull, DeadlineExceeded, InferenceError, StubC
 if TYPE_CHECKING:
     from pb_runtime.client import Connection, connect
     from pb_runtime.runtime import Profile, Result, Runtime
+    from pb_runtime.wire.device_array import to_numpy
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Runtime",
     "StubCrashed",
     "connect",
+    "to_numpy",
 ]
 
 _MODULES = {
@@ -32,6 +34,7 @@ _MODULES = {
     "Profile": "runtime",
     "Result": "runtime",
     "Runtime": "runtime",
+    "to_numpy": "wire.device_array",
 }
 
 

@@ -24,6 +24,7 @@ class Result(Mapping[str, Array]):
     """A model's outputs by name. Each is a writable array that stays valid while it is referenced.
 
     One on a GPU has `shape` and `dtype`, and `cupy.from_dlpack` or `torch.from_dlpack` wraps it.
+    `pb_runtime.to_numpy` copies it to the CPU.
 
     Attributes:
         id: The request's `request_id`.

@@ -71,15 +71,15 @@ class DevicePool:
                 raise
             return block
 
-    def device_at(self, pci_address: int) -> int:
-        addresses = driver.current().pci_addresses()
-        if pci_address not in addresses:
+    def device_at(self, gpu_key: int) -> int:
+        keys = driver.current().keys()
+        if gpu_key not in keys:
             raise InferenceError(
-                f"the model's tensor is on the GPU at PCI address {pci_address:#x}, which the"
+                f"the model's tensor is on the GPU whose UUID starts with {gpu_key:08x}, which the"
                 " host cannot see; check the CUDA_VISIBLE_DEVICES of both",
                 Code.UNSUPPORTED,
             )
-        return addresses.index(pci_address)
+        return keys.index(gpu_key)
 
     def used(self) -> int:
         with self._lock:
@@ -160,12 +160,12 @@ class DevicePool:
         return space
 
     def _make_slab(self, size: int, device: int) -> Slab:
-        pci_address = driver.current().pci_addresses()[device]
+        gpu_key = driver.current().keys()[device]
         slab_id = self._budget.charge(size)
         try:
             if not self.staged and (backing := self._export(size, device)):
-                return Slab(slab_id, size, pci_address, *backing)
-            return Slab(slab_id, size, pci_address, _staging(slab_id, size))
+                return Slab(slab_id, size, gpu_key, *backing)
+            return Slab(slab_id, size, gpu_key, _staging(slab_id, size))
         except BaseException:
             self._budget.refund(size)
             raise

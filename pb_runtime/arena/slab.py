@@ -33,7 +33,7 @@ class Slab(Segment):
         self,
         slab_id: int,
         size: int,
-        pci_address: int,
+        gpu_key: int,
         backing: Allocation | Segment | None,
         ipc_handle: bytes = b"",
     ) -> None:
@@ -41,7 +41,7 @@ class Slab(Segment):
         self.id = slab_id
         self.base = slab_id << OFFSET_BITS
         self.size = size
-        self.pci_address = pci_address
+        self.gpu_key = gpu_key
         self.ipc_handle = ipc_handle
         self.staging = backing if isinstance(backing, Segment) else None
         # No block starts here. A stub has this on loan for as long as it may have the slab open.
@@ -57,13 +57,13 @@ class Slab(Segment):
 
     @property
     def device(self) -> int:
-        addresses = driver.current().pci_addresses()
-        if self.pci_address not in addresses:
+        keys = driver.current().keys()
+        if self.gpu_key not in keys:
             raise DeviceError(
-                f"the tensor is on the GPU at PCI address {self.pci_address:#x}, which this"
+                f"the tensor is on the GPU whose UUID starts with {self.gpu_key:08x}, which this"
                 " process cannot see; check its CUDA_VISIBLE_DEVICES"
             )
-        return addresses.index(self.pci_address)
+        return keys.index(self.gpu_key)
 
     def address(self) -> int:
         if not self.mapped:

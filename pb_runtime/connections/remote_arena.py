@@ -43,7 +43,7 @@ class RemoteDevices:
         return self._asker.link().releases()
 
     def allocate(self, size: int, device: int) -> Block:
-        memory = MEMORY_GPU, driver.current().pci_addresses()[device]
+        memory = MEMORY_GPU, driver.current().keys()[device]
         return borrow(self._asker, self._asker.link(), size, memory)
 
 

@@ -10,12 +10,11 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-import re
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +22,7 @@ from pb_runtime.errors import Code
 from pb_runtime.gpu.errors import NO_IPC, DeviceError
 
 _SCRIPT_SECONDS = 60
-_UNREGISTERED = 0  # a cudaMemoryType
+_MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9  # each is a CUpointer_attribute
 
 # After one of these, every CUDA call fails until the process ends.
 STICKY = {
@@ -49,7 +48,7 @@ class Cuda:
         self._fault: str | None = None
         self._count: int | None = None
         self._counting = threading.Lock()
-        self._pci_addresses: list[int] = []
+        self._keys: list[int] = []
         self._contexts: dict[int, ctypes.c_void_p] = {}
 
     @cached_property
@@ -59,10 +58,15 @@ class Cuda:
         except ImportError as error:
             raise DeviceError(
                 f"device tensors need CuPy, which {sys.executable} cannot import ({error});"
-                " install pb-runtime[gpu], or the CuPy package for your CUDA version",
+                " install pb-runtime[gpu] for CUDA 12, or pb-runtime[gpu-cuda13]",
                 Code.UNSUPPORTED,
             ) from None
         return cupy
+
+    @property
+    def torch(self) -> Any:
+        """PyTorch, if something else has imported it."""
+        return sys.modules.get("torch")
 
     def libcuda(self, mode: int = os.RTLD_LOCAL) -> Any:
         try:
@@ -92,12 +96,27 @@ class Cuda:
             self._fault = STICKY.get(libcuda.cuStreamQuery(None))
         return self._fault
 
-    def pci_addresses(self) -> list[int]:
-        if not self._pci_addresses:
+    def keys(self) -> list[int]:
+        if not self._keys:
             with self._calling("list the GPUs") as runtime:
-                names = [runtime.deviceGetPCIBusId(i) for i in range(runtime.getDeviceCount())]
-            self._pci_addresses = list(map(_pci_address, names))
-        return self._pci_addresses
+                uuids = list(map(self._uuid, range(runtime.getDeviceCount())))
+            keys = [int.from_bytes(uuid[:4], "big") for uuid in uuids]
+            if len(set(keys)) < len(keys):
+                raise DeviceError(
+                    "the UUIDs of two GPUs start with the same eight digits, so they cannot be"
+                    " told apart; hide one of them with CUDA_VISIBLE_DEVICES",
+                    Code.UNSUPPORTED,
+                )
+            self._keys = keys
+        return self._keys
+
+    @contextmanager
+    def exporting(self, array: object, device: int) -> Iterator[None]:
+        # PyTorch exports only from its current device. While that one has no context, PyTorch
+        # keeps its number to itself, and does not see which context we have made current.
+        is_torch = isinstance(array, getattr(self.torch, "Tensor", ()))
+        with self.torch.cuda.device(device) if is_torch else nullcontext(), self.on(device):
+            yield
 
     @contextmanager
     def on(self, device: int) -> Iterator[None]:
@@ -123,9 +142,9 @@ class Cuda:
             return bytes(runtime.ipcGetMemHandle(address))
 
     def probe(self, device: int, handle: bytes) -> None:
-        with self._calling(f"name GPU {device}") as runtime:
-            bus_id = runtime.deviceGetPCIBusId(device)
-        if (status := self._open_elsewhere(bus_id, handle)) in NO_IPC:
+        with self._calling(f"name GPU {device}"):
+            uuid = self._uuid(device)
+        if (status := self._open_elsewhere(uuid, handle)) in NO_IPC:
             message = f"another process cannot open an IPC handle on GPU {device}: {NO_IPC[status]}"
             raise DeviceError.of(status, message)
 
@@ -145,11 +164,16 @@ class Cuda:
         return base.value + size.value - address
 
     def device_of(self, address: int) -> int:
-        with self._calling(f"find the GPU that holds {address:#x}") as runtime:
-            attributes = runtime.pointerGetAttributes(address)
-        if attributes.type == _UNREGISTERED:
+        # We cannot select a context before we know the GPU, and libcuda's own call needs none.
+        kind, device = ctypes.c_uint(), ctypes.c_int()
+        asked = (ctypes.c_int * 2)(_MEMORY_TYPE, _DEVICE_ORDINAL)
+        answers = (ctypes.c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(device))
+        with self._calling(f"find the GPU that holds {address:#x}"):
+            pointer = ctypes.c_uint64(address)
+            self._check(self._started.cuPointerGetAttributes(2, asked, answers, pointer))
+        if not kind.value:
             raise DeviceError(f"no GPU holds the address {address:#x}", Code.INVALID_ARG)
-        return int(attributes.device)
+        return device.value
 
     def copy(self, device: int, target: int, source: int, size: int) -> None:
         with self.on(device), self._calling(f"copy {size:,} bytes on GPU {device}") as runtime:
@@ -183,14 +207,25 @@ class Cuda:
     def _primary_context(self, device: int) -> ctypes.c_void_p:
         """The one that CuPy and the frameworks use. We keep it for the life of the process."""
         if device not in self._contexts:
-            found, context = ctypes.c_int(), ctypes.c_void_p()
-            self._check(self._started.cuDeviceGet(ctypes.pointer(found), device))
+            found, context = self._find(device), ctypes.c_void_p()
             self._check(self._started.cuDevicePrimaryCtxRetain(ctypes.pointer(context), found))
             self._contexts[device] = context
         return self._contexts[device]
 
-    def _open_elsewhere(self, bus_id: str, handle: bytes) -> int:
-        return _ask("probe.py", f"{bus_id}\n".encode() + handle)
+    def _uuid(self, device: int) -> bytes:
+        """A MIG instance's own. The first version of the call gives its card's."""
+        uuid = ctypes.create_string_buffer(16)
+        self._check(self._started.cuDeviceGetUuid_v2(uuid, self._find(device)))
+        return uuid.raw
+
+    def _find(self, device: int) -> ctypes.c_int:
+        """Its CUdevice."""
+        found = ctypes.c_int()
+        self._check(self._started.cuDeviceGet(ctypes.pointer(found), device))
+        return found
+
+    def _open_elsewhere(self, uuid: bytes, handle: bytes) -> int:
+        return _ask("probe.py", uuid + handle)
 
     def _check(self, status: int) -> None:
         """Raise for libcuda what CuPy would. Both APIs number their errors alike."""
@@ -220,9 +255,3 @@ def _ask(script: str, question: bytes = b"") -> int:
         return int(run.stdout)
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return 0
-
-
-def _pci_address(bus_id: str) -> int:
-    """From CUDA's `domain:bus:device.function`, in hexadecimal."""
-    domain, bus, slot, function = (int(part, 16) for part in re.split("[:.]", bus_id))
-    return (domain & 0xFFFF) << 16 | bus << 8 | slot << 3 | function

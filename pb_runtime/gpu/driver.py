@@ -1,7 +1,8 @@
 """What the runtime asks of a GPU, and which driver answers.
 
 A *device* is an ordinal, which means something only in one process. Between
-processes a GPU is known by its *PCI address*, which CUDA_VISIBLE_DEVICES cannot change.
+processes a GPU is known by its *key*, the first four bytes of its UUID. CUDA_VISIBLE_DEVICES
+cannot change that, and each MIG instance has its own, though it shares its card's PCI address.
 """
 
 from __future__ import annotations
@@ -28,11 +29,11 @@ class Driver(Protocol):
     def fault(self) -> str | None:
         """The error after which CUDA is of no use to this process, if there has been one."""
 
-    def pci_addresses(self) -> list[int]:
+    def keys(self) -> list[int]:
         """Each device's."""
 
-    def on(self, device: int) -> AbstractContextManager[None]:
-        """Make `device` the thread's current one for a while."""
+    def exporting(self, array: object, device: int) -> AbstractContextManager[None]:
+        """Make `device` the current one for a while, also in the eyes of the array's library."""
 
     def malloc(self, device: int, size: int) -> int: ...
 
@@ -52,7 +53,8 @@ class Driver(Protocol):
     def extent(self, device: int, address: int) -> int:
         """How many bytes lie between `address` and the end of its allocation."""
 
-    def device_of(self, address: int) -> int: ...
+    def device_of(self, address: int) -> int:
+        """The thread needs no context for this, and gets none."""
 
     def copy(self, device: int, target: int, source: int, size: int) -> None:
         """Start a copy. Either address may be the CPU's. It waits for no other stream."""

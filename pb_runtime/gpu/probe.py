@@ -1,7 +1,7 @@
 """A script that opens an IPC handle as a stub would, and prints CUDA's status.
 
 A handle does not open in its exporter, so only another process can tell whether IPC works.
-It reads a PCI bus id and the handle, and prints nothing if it cannot get as far as trying.
+It reads a GPU's UUID and the handle, and prints nothing if it cannot get as far as trying.
 """
 
 import ctypes
@@ -14,13 +14,23 @@ class _Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
+def _find(uuid: bytes) -> ctypes.c_int | None:
+    count, device, found = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    cuda.cuDeviceGetCount(ctypes.byref(count))
+    for ordinal in range(count.value):
+        cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+        if not cuda.cuDeviceGetUuid_v2(found, device) and found.raw == uuid:
+            return device
+    return None
+
+
 if __name__ == "__main__":
-    bus_id, _, raw = sys.stdin.buffer.read().partition(b"\n")
+    uuid, raw = sys.stdin.buffer.read(16), sys.stdin.buffer.read()
     cuda = ctypes.CDLL("libcuda.so.1")
-    device, context, address = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
+    context, address = ctypes.c_void_p(), ctypes.c_uint64()
     if not (
         cuda.cuInit(0)
-        or cuda.cuDeviceGetByPCIBusId(ctypes.byref(device), bus_id)
+        or (device := _find(uuid)) is None
         or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
         or cuda.cuCtxPushCurrent_v2(context)
     ):

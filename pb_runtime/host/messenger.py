@@ -184,4 +184,4 @@ class Messenger:
             self._send_segment(slab.staging)
         ring = Doorbell.pack(doorbell.SEGMENT, 0, 0, slab.id, self._messages_read)
         staged = slab.staging is not None
-        self._send(ring + SlabShm.pack(slab.size, slab.pci_address, staged, slab.ipc_handle))
+        self._send(ring + SlabShm.pack(slab.size, slab.gpu_key, staged, slab.ipc_handle))

@@ -81,4 +81,4 @@ def in_place(name: str, span: Span) -> tuple[WireTensor, DeviceLease] | None:
 
 
 def memory_of(span: Span) -> Memory:
-    return MEMORY_GPU, driver.current().pci_addresses()[span.device]
+    return MEMORY_GPU, driver.current().keys()[span.device]

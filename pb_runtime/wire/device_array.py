@@ -129,7 +129,7 @@ class DeviceArray:
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError(
             f"this array is on GPU {self._span.device}; copy it to the CPU with"
-            " cupy.from_dlpack(array).get() or torch.from_dlpack(array).cpu()"
+            " pb_runtime.to_numpy(array), or wrap it with CuPy's or PyTorch's from_dlpack"
         )
 
     def __reduce__(self) -> NoReturn:
@@ -139,8 +139,13 @@ class DeviceArray:
         return f"DeviceArray({self._span.dtype}, {list(self.shape)}, device={self._span.device})"
 
 
-def on_cpu(array: Array | DeviceArray) -> Array:
-    return array._span.to_numpy() if isinstance(array, DeviceArray) else array
+def to_numpy(array: Array | DeviceArray) -> Array:
+    """A result's array in the CPU's memory: itself if it is there, and a copy if it is on a GPU."""
+    if isinstance(array, DeviceArray):
+        return array._span.to_numpy()
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"to_numpy() takes one array of a result, not {type(array).__name__}")
+    return array
 
 
 def export(span: Span, to: tuple[int, int] | None = None, copy: bool | None = None) -> Any:
@@ -167,7 +172,7 @@ def describe(source: Any) -> Span | None:
         kind, device = source.__dlpack_device__()
         if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
             return None
-        with driver.current().on(device):  # PyTorch exports only from the current device
+        with driver.current().exporting(source, device):
             source = dlpack.capsule_of(source)
     elif (interface := getattr(source, "__cuda_array_interface__", None)) is not None:
         return _from_interface(interface, source)

@@ -38,10 +38,10 @@ class Loans:
         self.segments[segment_id] = Segment(segment_id, fd)
 
     def admit_slab(self, slab_id: int, datagram: bytes) -> None:
-        size, pci_address, staged, handle = SlabShm.unpack_from(datagram, Doorbell.size)
+        size, gpu_key, staged, handle = SlabShm.unpack_from(datagram, Doorbell.size)
         # A borrower in the host's process cannot open the host's handle, and has no need to.
         backing = self.segments[slab_id] if staged else exported.get(handle)
-        slab = Slab(slab_id, size, pci_address, backing, handle)
+        slab = Slab(slab_id, size, gpu_key, backing, handle)
         self._slabs[slab_id] = self.segments[slab_id] = slab
 
     def recall_slab(self, slab_id: int) -> None:

@@ -100,7 +100,7 @@ TensorShm = Layout(
     rank="B",
     memory_kind="B",
     is_shared="B",  # SHARED or CALLERS_OWN if someone else holds the block: do not write to it
-    device_id="I",  # a GPU's PCI address, since its ordinal differs between processes
+    device_id="I",  # the start of a GPU's UUID, since its ordinal differs between processes
 )
 
 ErrorShm = Layout(code="B", kind="B", _="6x", message="Q", model_name="Q", traceback="Q")

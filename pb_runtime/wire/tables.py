@@ -28,7 +28,7 @@ Lend = Callable[[WireTensor], int]
 # The block that a received handle names, which must reach at least to the given size.
 Resolve = Callable[[int, int], Block]
 
-# A memory kind, and for a GPU its PCI address.
+# A memory kind, and for a GPU its key.
 Memory = tuple[int, int]
 
 ON_CPU = (MEMORY_CPU, 0)
@@ -54,7 +54,7 @@ Description = tuple[tuple[Any, ...], ...]
 
 def memory_of(block: Block) -> Memory:
     segment = block.segment
-    return (MEMORY_GPU, segment.pci_address) if type(segment) is Slab else ON_CPU
+    return (MEMORY_GPU, segment.gpu_key) if type(segment) is Slab else ON_CPU
 
 
 @layout_cache

@@ -48,7 +48,7 @@ else:
         ResponseIterator,
         get_output_tensor_by_name,
     )
-    from triton_python_backend_utils._tensor import Tensor, empty
+    from triton_python_backend_utils._tensor import Tensor, empty, to_numpy
 
     TRITONSERVER_MEMORY_CPU = _MemoryType.TRITONSERVER_MEMORY_CPU
     TRITONSERVER_MEMORY_GPU = _MemoryType.TRITONSERVER_MEMORY_GPU
@@ -91,6 +91,7 @@ __all__ = [
     "load_model",
     "numpy_to_triton_type",
     "serialize_byte_tensor",
+    "to_numpy",
     "triton_string_to_numpy",
     "triton_to_numpy_type",
     "unload_model",

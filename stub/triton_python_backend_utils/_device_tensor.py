@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from pb_runtime.arena.block import Array
 from pb_runtime.errors import InferenceError
 from pb_runtime.wire import device, device_array, dlpack, dtypes
 from pb_runtime.wire import tensor as wire
@@ -65,10 +66,16 @@ class DeviceTensor(Tensor):
         except InferenceError as error:
             self._span, self._wire = error.message, None
 
+    def _to_numpy(self) -> Array:
+        try:
+            return self._memory(private=False).to_numpy()
+        except InferenceError as error:
+            raise TritonModelException(error.message) from None
+
     def as_numpy(self, copy: bool = True) -> NoReturn:
         raise TritonModelException(
-            "Tensor is stored in GPU and cannot be converted to NumPy. Use to_dlpack(), or leave"
-            ' FORCE_CPU_ONLY_INPUT_TENSORS at "yes".'
+            "Tensor is stored in GPU and cannot be converted to NumPy. Use to_dlpack(), copy it"
+            ' with pb_utils.to_numpy(), or leave FORCE_CPU_ONLY_INPUT_TENSORS at "yes".'
         )
 
     def shape(self) -> list[int]:

@@ -82,6 +82,9 @@ class Tensor:
         if self._wire is not None and self._wire.dtype != "BYTES":
             self._array, self._wire = self._wire.to_array(copy=True), None
 
+    def _to_numpy(self) -> Array:
+        return self.as_numpy()
+
     def name(self) -> str:
         return self._name
 
@@ -182,6 +185,16 @@ def _checked_array(array: Array) -> Array:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"Tensor(name, array) takes a numpy.ndarray, not {type(array).__name__}")
     return np.asarray(array, order="C")
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """A tensor's values in the CPU's memory, wherever it lies. Triton has no such function.
+
+    It is `as_numpy()` for a tensor on the CPU, and a new copy each time for one on a GPU.
+    """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"to_numpy() takes a pb_utils.Tensor, not {type(tensor).__name__}")
+    return tensor._to_numpy()
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:

@@ -1,4 +1,7 @@
-"""One suite for two devices: the simulator, or with PB_TEST_GPU=real, the machine's GPUs."""
+"""One suite for two devices: the simulator, or with PB_TEST_GPU=real, the machine's GPUs.
+
+The cyclic collector is off in every process, so a block that a cycle pins is a leak.
+"""
 
 import gc
 import os
@@ -37,7 +40,11 @@ class Device:
 
     def require_two(self):
         if self.driver.count() < 2:
-            pytest.skip("needs two GPUs")
+            pytest.skip("needs two GPUs, and CUDA sees one")
+
+    def require_simulator(self, why):
+        if os.environ.get("PB_TEST_GPU") == "real":
+            pytest.skip(f"needs the simulator: {why}")
 
     @contextmanager
     def failing(self, call=None, side=None, skip=0, times=1, status=999):
@@ -60,9 +67,7 @@ class Device:
                 list(runtime.stream(model, {"X": [0]}, parameters={"do": "nothing", "count": 0}))
             return runtime._engine.arena.devices.used() == 0
 
-        if not nothing_is_used():
-            gc.collect()
-            wait_until(nothing_is_used)
+        wait_until(nothing_is_used)
 
     def drop_slabs(self, runtime, *models):
         """Do now what a few idle seconds would, so that the next tensor needs a new slab."""
@@ -85,7 +90,7 @@ def device_state(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def device(device_state):
+def device(device_state, collector_off):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(driver.STAND_IN, str(HERE / "stand_in.py"))
         if os.environ.get("PB_TEST_GPU") != "real":

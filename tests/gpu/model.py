@@ -1,5 +1,6 @@
 """The model of most tests here. A request's `do` parameter names the function that answers it."""
 
+import ctypes
 import json
 import os
 import signal
@@ -100,6 +101,25 @@ def describe(x):
 
 def as_numpy(x):
     return x.as_numpy()
+
+
+def to_numpy(x):
+    values = pb_utils.to_numpy(x)
+    values += values.dtype.type(1)
+    return pb_utils.InferenceResponse([pb_utils.Tensor("Y", values), x])
+
+
+def call_and_read(x):
+    (y,) = call(x, there="own").output_tensors()
+    return {"is_cpu": y.is_cpu(), "values": str(pb_utils.to_numpy(y).tolist())}
+
+
+def contexts(x):
+    """The GPUs on which this process has a context."""
+    libcuda, flags, active = driver.current().libcuda(), ctypes.c_uint(), ctypes.c_int()
+    results = ctypes.pointer(flags), ctypes.pointer(active)
+    found = [i for i in (0, 1) if not libcuda.cuDevicePrimaryCtxGetState(i, *results) and active]
+    return {"on": str(found)}
 
 
 def strings(x):

@@ -5,7 +5,9 @@
   and copies go first.
 - A handle names a whole allocation, does not open in its exporter, and dies with it.
   Opened twice, it has one mapping and a count.
-- Each thread has a stack of contexts, and selecting a device gives it one.
+- Each thread has a stack of contexts. Selecting a device gives it one, and so does a call of
+  the runtime API on a thread that has none.
+- The two are MIG instances of one card, so only their UUIDs tell them apart.
 - What CUDA leaves undefined is written to the `violations` file, which every test checks.
 """
 
@@ -16,6 +18,7 @@ import mmap
 import os
 import struct
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,7 +28,7 @@ import numpy as np
 from pb_runtime import linux
 
 CAPACITY = 1 << 30
-BUS_IDS = ("0000:3B:00.0", "A1B2:AF:00.0")
+UUIDS = (bytes.fromhex("f00d0001" + "ab" * 12), bytes.fromhex("000d0002" + "ab" * 12))
 HANDLE = struct.Struct("<iiqqi36x")  # pid, descriptor, inode, size, GPU
 NAMES = {
     1: "cudaErrorInvalidValue",
@@ -68,6 +71,7 @@ class Runtime:
 
     def __init__(self):
         self.broken = 0
+        self.primary = set()  # the devices on which this process has a context
         self._memories = {}
         self._ever = []
         self._copies, self._kernels = [], []  # each is (device, the memories it uses, function)
@@ -78,9 +82,6 @@ class Runtime:
     def getDeviceCount(self):
         return len(self._visible())
 
-    def deviceGetPCIBusId(self, device):
-        return BUS_IDS[self._visible()[device]]
-
     def getDevice(self):
         return self._contexts()[-1] - 1 if self._contexts() else 0
 
@@ -88,6 +89,7 @@ class Runtime:
         if not 0 <= device < self.getDeviceCount():
             raise CUDARuntimeError(101)
         self._contexts()[-1:] = [device + 1]
+        self.primary.add(device)
 
     def malloc(self, size):
         self._check()
@@ -140,10 +142,6 @@ class Runtime:
         else:
             os.close(self._remove(devPtr, foreign=True).fd)
 
-    def pointerGetAttributes(self, ptr):
-        memory = self._find(ptr)
-        return SimpleNamespace(type=2 if memory else 0, device=memory.device if memory else -2)
-
     def memcpy(self, dst, src, size, kind):
         self._check()
         target, source = self._find(dst, size), self._find(src, size)
@@ -172,8 +170,24 @@ class Runtime:
         found.contents.value = ordinal
         return 0 if 0 <= ordinal < self.getDeviceCount() else 101
 
+    def cuDeviceGetUuid_v2(self, uuid, device):
+        uuid.raw = UUIDS[self._visible()[device.value]]
+        return 0
+
     def cuDevicePrimaryCtxRetain(self, context, device):
         context.contents.value = device.value + 1
+        self.primary.add(device.value)
+        return 0
+
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        active.contents.value = device in self.primary
+        return 0
+
+    def cuPointerGetAttributes(self, count, attributes, data, address):
+        memory = self._find(address.value)
+        known = {2: 2, 9: memory.device} if memory else {2: 0, 9: -2}
+        for index in range(count):
+            ctypes.c_int.from_address(data[index]).value = known[attributes[index]]
         return 0
 
     def cuCtxGetCurrent(self, context):
@@ -227,6 +241,8 @@ class Runtime:
     def _check(self):
         if self.broken or self._pid not in (0, os.getpid()):  # CUDA does not survive a fork
             raise CUDARuntimeError(self.broken or 201)
+        if not self._contexts():
+            self.setDevice(0)
 
     def _add(self, memory):
         self._memories[memory.base] = memory
@@ -297,9 +313,36 @@ class OnDelete:
         self._action()
 
 
+class TorchCuda:
+    """`torch.cuda`. On the way back to a device that has no context it makes none, and only
+    remembers the number. From then on its current device is not CUDA's.
+    """
+
+    _thread = threading.local()
+
+    def __init__(self, runtime):
+        self._runtime = runtime
+
+    def current_device(self):
+        return vars(self._thread).get("remembered", self._runtime.getDevice())
+
+    @contextmanager
+    def device(self, device):
+        previous = self.current_device()
+        vars(self._thread).pop("remembered", None)
+        self._runtime.setDevice(device)
+        try:
+            yield
+        finally:
+            if previous in self._runtime.primary:
+                self._runtime.setDevice(previous)
+            else:
+                self._thread.remembered = previous
+
+
 class Array:
-    """A framework's array. It exports only from the current device, as PyTorch's does, and with
-    no stream, as TensorFlow's does.
+    """A framework's array. It exports only from its library's current device, as PyTorch's does,
+    and with no stream, as TensorFlow's does.
     """
 
     def __init__(self, runtime, address, device, shape, dtype, owner, strides=None):
@@ -335,7 +378,7 @@ class Array:
     def __dlpack__(self, stream=None):
         if stream is not None:
             raise RuntimeError("this framework takes no stream")
-        if self.runtime.getDevice() != self.device:
+        if TorchCuda(self.runtime).current_device() != self.device:
             raise BufferError("cannot export from a device that is not the current one")
         is_bfloat = self.dtype.name == "bfloat16"
         capsule = self._shadow("<u2" if is_bfloat else None).__dlpack__()
@@ -375,7 +418,7 @@ class Framework:
     def wrap_interface(self, source):
         interface = source.__cuda_array_interface__
         address = interface["data"][0]
-        where = (address, self._runtime.pointerGetAttributes(address).device, interface["shape"])
+        where = (address, self._runtime._find(address).device, interface["shape"])
         return Array(self._runtime, *where, interface["typestr"], source)
 
     def put(self, array, values):
@@ -414,9 +457,5 @@ class Framework:
         runtime.launch(target, kernel)
 
     def _on(self, device, function, *arguments):
-        previous = self._runtime.getDevice()
-        self._runtime.setDevice(device)
-        try:
+        with TorchCuda(self._runtime).device(device):
             return function(*arguments)
-        finally:
-            self._runtime.setDevice(previous)

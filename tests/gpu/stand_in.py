@@ -86,6 +86,10 @@ class Simulated(Cuda):
         self.cupy = SimpleNamespace(cuda=SimpleNamespace(runtime=Failing(self._runtime)))
         self.framework = simulator.Framework(self._runtime)
 
+    @property
+    def torch(self):
+        return SimpleNamespace(Tensor=simulator.Array, cuda=simulator.TorchCuda(self._runtime))
+
     def libcuda(self, mode=0):
         return Failing(self._runtime)
 
@@ -97,7 +101,7 @@ class Simulated(Cuda):
             fail_if_planned("gather")
             self.framework.gather(*arguments)
 
-    def _open_elsewhere(self, bus_id, handle):
+    def _open_elsewhere(self, uuid, handle):
         return planned_status("ipcOpenMemHandle", "probe")
 
 

@@ -23,7 +23,7 @@ def test_buffers_arrive_in_order_and_say_where_they_lie(arena, device):
     assert lent == blocks
     assert GPUBuffersShm.unpack_from(record) == (1, 2, 0, GPUBuffersShm.size)
     assert list(BufferShm.iter_unpack(record[GPUBuffersShm.size :])) == [
-        (blocks[0].handle, 8, 2, device.driver.pci_addresses()[0]),
+        (blocks[0].handle, 8, 2, device.driver.keys()[0]),
         (blocks[1].handle, 9, 0, 0),
     ]
 

@@ -20,9 +20,19 @@ LIBRARY = """
     int cuDeviceGetCount(int *count) { *count = 3; return started ? 0 : 3; }
     int cuStreamQuery(void *stream) { return started ? 710 : 3; }
     int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return started ? 0 : 3; }
-    int cuDeviceGetByPCIBusId(int *device, const char *id) {
-        *device = 2;
-        return strcmp(id, "0000:3B:00.0") ? 101 : 0;
+    int cuDeviceGetUuid_v2(char *uuid, int device) {
+        memset(uuid, 0, 16);
+        uuid[0] = 0xf0;
+        uuid[device == 3 ? 15 : 3] = device;  /* that of GPU 3 starts as that of GPU 0 does */
+        return 0;
+    }
+    int cuPointerGetAttributes(unsigned count, int *attributes, void **data, Address address) {
+        for (unsigned i = 0; i < count; i++) {
+            if (attributes[i] == 2) *(unsigned *)data[i] = address == WIDE + 8 ? 2 : 0;
+            else if (attributes[i] == 9) *(int *)data[i] = address == WIDE + 8 ? 1 : -2;
+            else return 1;
+        }
+        return started ? 0 : 3;
     }
     int cuDevicePrimaryCtxRetain(void **context, int device) {
         *context = (void *)(WIDE + device);
@@ -76,14 +86,31 @@ def test_gpus_are_counted_and_a_fault_is_found_without_cupy(printed_by):
 
 def test_contexts_addresses_and_handles_reach_libcuda_whole(printed_by):
     program = """
-        ids = {1: "0000:AF:00.0", 2: "0000:3B:00.0"}
-        cuda.cupy = Names(cuda=Names(runtime=Names(deviceGetPCIBusId=ids.get)))
+        cuda.cupy = Names(cuda=Names(runtime=None))
         print(cuda.extent(2, 0x7F00_0000_0008))
         good, bad = b"\\n" + bytes(63), bytes(63) + b"\\1"
-        for device, handle in [(2, good), (1, bad), (2, bad)]:  # the probe cannot find GPU 1
+        for device, handle in [(2, good), (3, bad), (2, bad)]:  # the probe cannot find GPU 3
             try:
                 print(cuda.probe(device, handle))
             except DeviceError as error:
                 print(error.status)
     """
     assert printed_by(program) == [str((1 << 33) - 8), "None", "None", "400"]
+
+
+def test_a_gpu_is_found_by_its_uuid_and_by_an_address(printed_by):
+    program = """
+        for count in (4, 3):
+            cuda.cupy = Names(cuda=Names(runtime=Names(getDeviceCount=lambda: count)))
+            try:
+                print(*map(hex, cuda.keys()), cuda.device_of(0x7F00_0000_0008))
+                cuda.device_of(8)
+            except DeviceError as error:
+                print(error)
+    """
+    alike, found, nowhere = printed_by(program)
+    assert "cannot be told apart" in alike
+    assert (found, nowhere) == (
+        "0xf0000000 0xf0000001 0xf0000002 1",
+        "no GPU holds the address 0x8",
+    )

@@ -49,8 +49,17 @@ def test_a_gpu_is_the_same_whatever_its_ordinal_in_the_stub(device, xp, tmp_path
     seen = runtime.infer("m", {"X": xp.array(X, 1)}, parameters={"do": "describe"}).parameters
     assert (seen["device"], seen["values"]) == ("(2, 0)", str(X.tolist()))
     assert runtime.infer("m", {"X": X}, parameters={"do": "own"})["Y"].__dlpack_device__() == (2, 1)
-    with pytest.raises(InferenceError, match="CUDA_VISIBLE_DEVICES"):
+    hidden = f"UUID starts with {device.driver.keys()[0]:08x}.*CUDA_VISIBLE_DEVICES"
+    with pytest.raises(InferenceError, match=hidden):
         runtime.infer("m", {"X": xp.array(X, 0)})
+
+
+def test_a_tensor_leaves_gpu_1_while_gpu_0_has_no_context(device, tmp_path, open_runtime):
+    device.require_simulator("CuPy makes a context on GPU 0. test_torch.py has the real case")
+    runtime = open_runtime(device.write(tmp_path, "m", "instance_group { kind: KIND_GPU gpus: 1 }"))
+    y = runtime.infer("m", {"X": X}, parameters={"do": "own", "device": 1})["Y"]
+    assert np.array_equal(device.get(y), X + 1)
+    assert runtime.infer("m", {"X": X}, parameters={"do": "contexts"}).parameters["on"] == "[1]"
 
 
 def test_an_ensemble_passes_device_tensors_on_and_keeps_readers_apart(
@@ -131,7 +140,7 @@ def test_without_a_gpu_nothing_imports_cupy(device, tmp_path, monkeypatch):
     (tmp_path / "cupy.py").write_text("import os; os._exit(3)")
     monkeypatch.delenv(driver.STAND_IN)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     command = [sys.executable, "-c", program, folder]
     refusal, answer = subprocess.check_output(command, text=True).splitlines()
     assert "cpu_fallback=True" in refusal and "--cpu-fallback" in refusal

@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pb_runtime import InferenceError
+import triton_python_backend_utils as pb_utils
+from pb_runtime import InferenceError, to_numpy
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 TYPES = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", ml_dtypes.bfloat16]
@@ -111,6 +112,46 @@ def test_a_result_offers_both_protocols_and_no_way_to_a_crash(run, device, xp):
         np.asarray(y)
     with pytest.raises(TypeError, match="pickled"):
         pickle.dumps(y)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("shape", [(), (0, 3), (4, 3), (1 << 16,)])
+def test_to_numpy_copies_a_device_tensor_in_a_model_and_in_a_caller(run, xp, dtype, shape):
+    x = np.full(shape, 7, dtype)
+    result = run("to_numpy", xp.array(x))
+    assert to_numpy(result["Y"]) is result["Y"]
+    assert result["Y"].tobytes() == np.full(shape, 8, dtype).tobytes()
+    copy = to_numpy(result["X"])
+    assert (copy.shape, copy.dtype, copy.tobytes()) == (shape, x.dtype, x.tobytes())
+    copy[...] = 0
+    assert to_numpy(result["X"]).tobytes() == x.tobytes()
+
+
+def test_to_numpy_waits_for_the_device_and_allocates_nothing_there(run, device, shared):
+    assert np.array_equal(to_numpy(shared), X)
+    with device.failing("malloc", "stub") as allocation:
+        result = run("to_numpy", shared)
+    assert allocation["failed"] is None
+    assert np.array_equal(result["Y"], X + 1) and address(result["X"]) == address(shared)
+
+
+def test_to_numpy_reads_a_bls_result_and_a_cpu_tensor(run):
+    seen = run("call_and_read", X, "caller").parameters
+    assert seen == {"is_cpu": False, "values": str((X + 1).tolist())}
+    assert np.array_equal(run("to_numpy", X)["Y"], X + 1)
+
+
+def test_to_numpy_says_why_it_fails(run, device, xp):
+    result, x = run("own", X), xp.array(X)
+    with pytest.raises(TypeError, match="one array of a result, not Result"):
+        to_numpy(result)
+    with pytest.raises(TypeError, match=r"a pb_utils\.Tensor, not NoneType"):
+        pb_utils.to_numpy(None)
+    with device.failing("memcpy"), pytest.raises(InferenceError, match="cannot copy 48 bytes"):
+        to_numpy(result["Y"])
+    failure = "TritonModelException: cannot copy 48 bytes"
+    with device.failing("memcpy", "stub"), pytest.raises(InferenceError, match=failure):
+        run("to_numpy", x)
 
 
 @pytest.mark.parametrize("do", ["untouched", "read_only"])
@@ -221,7 +262,8 @@ def test_a_call_leaves_its_thread_without_a_context(run, device, xp):
 
     x = run("own", X, device=device.driver.count() - 1)["Y"]
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(context_after_a_call, x).result() is None
+        for given in (x, only_interface(x)):
+            assert pool.submit(context_after_a_call, given).result() is None
 
 
 def test_empty_names_a_gpu_that_is_not_there(runtime):

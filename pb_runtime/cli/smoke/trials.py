@@ -22,7 +22,7 @@ from pb_runtime.errors import Code, DeadlineExceeded, InferenceError
 from pb_runtime.linux import private_bytes
 from pb_runtime.results import Result, Stream
 from pb_runtime.snapshots import ModelInfo, ModelSnapshot, VersionSnapshot
-from pb_runtime.wire.device_array import on_cpu
+from pb_runtime.wire.device_array import to_numpy
 
 # Some streams never end.
 MOST_RESPONSES = 1000
@@ -131,7 +131,7 @@ class Trials:
                     trial.as_expected.append(name)
 
     def _keep(self, result: Result, trial: Trial, parts: dict[str, list[Array]]) -> None:
-        arrays = {name: on_cpu(array) for name, array in result.items()}
+        arrays = {name: to_numpy(array) for name, array in result.items()}
         trial.responses.append(preview(arrays))
         for name in parts.keys() & arrays.keys():
             parts[name].append(arrays[name].copy())
