@@ -13,10 +13,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pb_runtime.cli import new, profile, serve, smoke, top
+from pb_runtime.cli import doctor, new, profile, serve, smoke, top
 from pb_runtime.cli.usage import UsageError
 
-_COMMANDS = {"new": new, "smoke": smoke, "serve": serve, "top": top, "profile": profile}
+_COMMANDS = {
+    "new": new,
+    "smoke": smoke,
+    "serve": serve,
+    "top": top,
+    "profile": profile,
+    "doctor": doctor,
+}
 
 
 class _Version(argparse.Action):

@@ -34,6 +34,10 @@ int cuDeviceGetUuid_v2(char *uuid, int device) {
     memset(uuid, 0xAA + 0x11 * (visible()[2 * device] - '0'), 16);
     return 0;
 }
+int cuDriverGetVersion(int *version) {
+    *version = atoi(getenv("FAKE_CUDA_VERSION") ?: "12080");
+    return 0;
+}
 int cuStreamQuery(void *stream) { return 3; }
 """
 
