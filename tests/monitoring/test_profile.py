@@ -417,12 +417,12 @@ def deaf_address():
 def test_the_command_says_what_went_wrong(server, deaf_address, tmp_path):
     allowed = ["--header", "admin=sesame", "--seconds=0.1"]
     for url, arguments, status, phrase in [
-        (server.http, ["quick"], 1, "pass it with --header"),
+        (server.http, ["quick"], 1, "Pass --header"),
         (server.http, ["nope", *allowed], 1, "unknown model: 'nope'"),
         (server.http, ["quick", *allowed, "--output=no/where.svg"], 1, "cannot write"),
-        (deaf_address, ["quick"], 1, "no answer from"),
+        (deaf_address, ["quick"], 1, "cannot reach"),
         (server.http, ["quick", "--ca-file=missing.pem"], 2, "must hold PEM"),
-        ("ftp://127.0.0.1", ["quick"], 2, "--url takes"),
+        ("ftp://127.0.0.1", ["quick"], 2, "expected a URL"),
         (server.http, ["quick", "--seconds=nan"], 2, "a number above 0"),
     ]:
         done = command(url, *arguments, cwd=tmp_path)

@@ -19,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "-H",
         "--header",
-        type=_header,
         action="append",
         default=[],
         metavar="NAME:VALUE",
@@ -29,18 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from pb_runtime.cli.profile.client import NoProfile, ask_for_profile
+    from pb_runtime.cli.endpoint import NoAnswer, ServerEndpoint
+    from pb_runtime.cli.profile.client import ask_for_profile
     from pb_runtime.profiling.text import printable
 
+    server = ServerEndpoint(arguments.url, arguments.header, arguments.ca_file)
     name, seconds = arguments.model, arguments.seconds
     output = arguments.output or re.sub(r"[^\w.-]", "_", name) + ".profile.svg"
     if sys.stderr.isatty():
         print(f"Sampling {printable(name)} for {seconds:g} s...", file=sys.stderr)
     try:
-        headers = dict(arguments.header)
-        profile = ask_for_profile(arguments.url, name, seconds, headers, arguments.ca_file)
-    except NoProfile as error:
-        print(f"pb-runtime profile: {printable(str(error))}", file=sys.stderr)
+        profile = ask_for_profile(server, name, seconds)
+    except NoAnswer as error:
+        print(f"pb-runtime profile: {error}", file=sys.stderr)
         return 1
     encoding = sys.stdout.encoding or "utf-8"
     print(str(profile).encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -60,9 +60,3 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
-
-
-def _header(text: str) -> tuple[str, str]:
-    if found := re.fullmatch(r"([\w.-]+)[=:] *([ -~]*)", text, re.ASCII):
-        return found[1], found[2]
-    raise argparse.ArgumentTypeError("expected NAME:VALUE, in ASCII")  # the value may be a secret

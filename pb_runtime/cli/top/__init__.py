@@ -44,8 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from rich.console import Console
 
+    from pb_runtime.cli.endpoint import NoAnswer
     from pb_runtime.cli.top.screen import print_once, watch
-    from pb_runtime.cli.top.source import NoOverview, OverviewSource
+    from pb_runtime.cli.top.source import OverviewSource
 
     source = OverviewSource(arguments.url, arguments.header, arguments.ca_file)
     console = Console(width=None if sys.stdout.isatty() else 200)
@@ -53,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
     show = watch if is_live else print_once
     try:
         show(console, source, arguments.interval, arguments.sort, arguments.model)
-    except NoOverview as error:
+    except NoAnswer as error:
         print(f"pb-runtime top: {error}", file=sys.stderr)
         return 1
     return 0

@@ -16,8 +16,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from pb_runtime.cli.endpoint import NoAnswer
 from pb_runtime.cli.top.rows import ORDERS, Overview, rows_of
-from pb_runtime.cli.top.source import NoOverview, OverviewSource
+from pb_runtime.cli.top.source import OverviewSource
 from pb_runtime.cli.top.table import heading, table
 from pb_runtime.profiling.text import printable
 
@@ -73,7 +74,7 @@ class LiveView:
     def update(self) -> None:
         try:
             self._earlier, self._now = self._now, self._source.read()
-        except NoOverview as error:
+        except NoAnswer as error:
             self._problem = str(error)
             return
         self._problem, self._answered_at = "", time.strftime("%X")
