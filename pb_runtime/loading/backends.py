@@ -14,6 +14,7 @@ from pathlib import Path
 from pb_runtime import repository
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.repository import Config, ModelSource
+from pb_runtime.repository.config import parameter
 from pb_runtime.repository.discovery import SCRIPT_FILE, subfolders
 from pb_runtime.repository.model_files import file_name
 
@@ -24,6 +25,12 @@ class ModelProgram:
     import_path: tuple[Path, ...]  # the folders whose modules it may import
     config: Config  # as the program sees it
     reads_gpu_inputs: bool = False  # so they need no copy to the CPU, unless its config asks
+
+
+def _reads_gpu_inputs(config: Config) -> bool:
+    if config["backend"] == "onnxruntime":  # an environment of its own may have no CuPy
+        return not any(parameter(config, key) for key in ("EXECUTION_ENV_PATH", "PB_REQUIREMENTS"))
+    return bool(config["backend"] == "pytorch")
 
 
 def find_program(
@@ -43,7 +50,7 @@ def find_program(
     if name in ours:
         repository.model_file(source, config, version_dir)  # says what is wrong with the layout
         config = _with_file(config, version_dir)
-        return ModelProgram(ours[name], (), config, reads_gpu_inputs=name == "pytorch")
+        return ModelProgram(ours[name], (), config, reads_gpu_inputs=_reads_gpu_inputs(config))
     raise InferenceError(
         f"there is no backend '{name}'; this runtime has"
         f" {', '.join(sorted({'python', *ours, *theirs}))}. {_how_to_add(name, backend_directory)}",

@@ -70,7 +70,16 @@ def _honoured_by_backend(config: Config) -> set[str]:
         fields.add("runtime")  # this is what a Python-based backend is
     elif config["backend"] == "onnxruntime":
         fields.add("optimization.graph")
+        if _has_only_gpu_accelerators(config):
+            fields.add("optimization.execution_accelerators")
     return fields
+
+
+def _has_only_gpu_accelerators(config: Config) -> bool:
+    """And an instance that can use them."""
+    for_the_cpu = ["optimization", "execution_accelerators", "cpu_execution_accelerator"]
+    kinds = {group["kind"] for group in config["instance_group"]}
+    return "KIND_GPU" in kinds and not _is_set_at(config, for_the_cpu)
 
 
 def _is_set_at(value: Any, path: list[str]) -> bool:

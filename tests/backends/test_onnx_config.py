@@ -159,5 +159,9 @@ def test_only_the_optimizations_that_have_no_effect_are_warned_of():
     }""")
     accelerators = "optimization.execution_accelerators"
     assert repository.ignored_fields(config) == [accelerators]
-    as_python = config | {"backend": "python"}
+    on_gpu = config | {"instance_group": [{"kind": "KIND_GPU"}]}
+    assert repository.ignored_fields(on_gpu) == []
+    openvino = {"execution_accelerators": {"cpu_execution_accelerator": [{"name": "openvino"}]}}
+    assert repository.ignored_fields(on_gpu | {"optimization": openvino}) == [accelerators]
+    as_python = on_gpu | {"backend": "python"}
     assert set(repository.ignored_fields(as_python)) == {"optimization.graph", accelerators}

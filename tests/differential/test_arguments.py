@@ -34,7 +34,7 @@ DIFFERENT = {
 RISKY = ("Metric", "load_model", "unload_model", "is_model_ready")
 # Triton lacks these, or a model cannot call them there.
 NOT_IN_TRITON = (
-    *("batched.", "empty.", "Tensor.as_numpy.copy", "Tensor.__dlpack__.copy"),
+    *("batched.", "empty.", "to_numpy.", "Tensor.as_numpy.copy", "Tensor.__dlpack__.copy"),
     *("Tensor.__dlpack__.dl_device", "Tensor.__dlpack__.max_version", "InferenceTrace.context"),
     *("InferenceResponseSender.exchange", "ResponseIterator.call"),
     *("Metric.host", "Metric.kind", "Metric.series"),

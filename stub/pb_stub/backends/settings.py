@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 T = TypeVar("T")
 Config = dict[str, Any]
 
-_SWITCH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
+SWITCH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 
 def inner_dims(entry: Config) -> list[int]:
@@ -49,9 +49,9 @@ def number(config: Config, key: str) -> int | None:
 
 def switch(config: Config, key: str) -> bool | None:
     value = text(config, key)
-    if value is not None and value.lower() not in _SWITCH:
+    if value is not None and value.lower() not in SWITCH:
         raise bad_parameter(config, key, "true or false")
-    return None if value is None else _SWITCH[value.lower()]
+    return None if value is None else SWITCH[value.lower()]
 
 
 def choice(config: Config, key: str, values: Sequence[T]) -> T | None:

@@ -13,9 +13,11 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 from pb_stub.backends import loading
 from pb_stub.backends.graph import DEFAULT_MAX_BATCH_SIZE, Graph, Terminal
+from pb_stub.backends.onnxruntime.accelerators import ProviderOptions, gpu_accelerators
 from pb_stub.backends.settings import Config, choice, number, text
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
 _LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _DEVICE_INITIALIZERS = "session.use_device_allocator_for_initializers"
@@ -37,7 +39,7 @@ def inspect(config: Config) -> Any:
     options.log_severity_level = _FATAL_ONLY
     gpus = [gpu for group in config["instance_group"] for gpu in group["gpus"]]
     # Some graphs have nodes that only the CUDA provider implements.
-    return _load(config, options, gpus[0] if gpus and _has_cuda() else None)
+    return _load(config, options, providers(config, gpus[0] if gpus and _has_cuda() else None))
 
 
 def start(config: Config, gpu: int | None) -> Any:
@@ -48,7 +50,29 @@ def start(config: Config, gpu: int | None) -> Any:
             " CUDA provider. Install onnxruntime-gpu in its place, or ask for KIND_CPU"
         )
         gpu = None
-    return _load(config, session_options(config), gpu)
+    accelerators = {} if gpu is None else gpu_accelerators(config)
+    left_out = []
+    while True:
+        options, chosen = session_options(config), providers(config, gpu, accelerators)
+        try:
+            session = _load(config, options, chosen)
+            break
+        except pb_utils.TritonModelException as error:
+            if not accelerators:
+                raise
+            name = "tensorrt" if "tensorrt" in accelerators else "cuda"
+            del accelerators[name]
+            left_out.append(f"without its {name} accelerator: {error}")
+    for reason in left_out:  # only now is it known that the fault was not the graph's
+        pb_utils.Logger.log_warn(f"model '{config['name']}' runs {reason}")
+    return session
+
+
+def can_bind(session: Any) -> bool:
+    """Whether its tensors can stay on a GPU. I/O binding takes no strings."""
+    ports = graph_of(session)
+    types = {port.data_type for port in (*ports.inputs.values(), *ports.outputs.values())}
+    return _CUDA in session.get_providers() and "TYPE_STRING" not in types
 
 
 def graph_of(session: Any) -> Graph:
@@ -112,7 +136,10 @@ def run_options(config: Config) -> Any:
     return options
 
 
-def providers(config: Config, gpu: int | None) -> list[Any]:
+def providers(
+    config: Config, gpu: int | None, accelerators: dict[str, ProviderOptions] | None = None
+) -> list[Any]:
+    """In the order of their choice of nodes: CUDA runs those that TensorRT cannot."""
     if gpu is None:
         return [_CPU]
     choices = {
@@ -122,22 +149,32 @@ def providers(config: Config, gpu: int | None) -> list[Any]:
     }
     cuda: Config = {key: choice(config, key, values) for key, values in choices.items()}
     cuda |= {"device_id": gpu, "gpu_mem_limit": number(config, "gpu_mem_limit")}
-    return [(_CUDA, {key: str(value) for key, value in cuda.items() if value is not None}), _CPU]
+    given = {key: str(value) for key, value in cuda.items() if value is not None}
+    accelerators = accelerators or {}
+    chosen = [(_CUDA, accelerators.get("cuda", {}) | given), _CPU]
+    if "tensorrt" in accelerators:
+        return [(_TENSORRT, accelerators["tensorrt"] | {"device_id": str(gpu)}), *chosen]
+    return chosen
 
 
-def _load(config: Config, options: Any, gpu: int | None) -> Any:
+def _load(config: Config, options: Any, chosen: list[Any]) -> Any:
     path = loading.model_path(config)
     if path.is_dir():  # a graph and its external weights, in a folder of their own
         path /= "model.onnx"
-    chosen = providers(config, gpu)
+    on_gpu = dict(chosen[:-1])
+    if missing := on_gpu.keys() - set(_onnxruntime().get_available_providers()):
+        message = f"the onnxruntime of {sys.executable} has no {', '.join(missing)}"
+        raise pb_utils.TritonModelException(message)
     try:
         session = _onnxruntime().InferenceSession(str(path), options, chosen, enable_fallback=False)
     except Exception as error:  # onnxruntime's errors have no common base
         raise loading.cannot_load("onnxruntime", path, error) from None
-    if gpu is not None and _CUDA not in session.get_providers():
-        raise pb_utils.TritonModelException(
-            f"onnxruntime could not start its CUDA provider on GPU {gpu}; its log says why"
-        )
+    for provider, its_options in on_gpu.items():
+        if provider not in session.get_providers():
+            raise pb_utils.TritonModelException(
+                f"onnxruntime could not start its {provider.removesuffix('ExecutionProvider')}"
+                f" provider on GPU {its_options['device_id']}; its log says why"
+            )
     return session
 
 
