@@ -172,6 +172,45 @@ def test_a_lightgbm_file_that_ends_between_two_trees_is_refused(answer):
         answer(model_type, data[: data.index(b"Tree=3")])
 
 
+@pytest.mark.parametrize(
+    ("pattern", "instead", "message"),
+    [
+        (rb"(?s)Tree=2.*?(?=Tree=3)", b"", "it has 4 trees, but lists 5"),
+        (rb"(?<=leaf_value=)\S+ ", b"", "tree 0 is damaged: its line 'leaf_value' has"),
+        (rb"(?<=\nthreshold=...)..", bytes(2), "it holds a zero byte"),
+        (rb"(?<=\nthreshold=...).", b"x", "'threshold' holds something other than numbers"),
+        (rb"left_child=.*", b"", "its line 'left_child' is missing"),
+        (rb"(?<=left_child=)\S+", b"0", "do not make a tree"),
+        (rb"(?<=left_child=)\S+", b"99999999", "do not make a tree"),
+        (rb"(?<=cat_boundaries=)0", b"99999999", "out of order"),
+        (rb"num_cat=[1-9]\d*", b"num_cat=0", "refers to categories that it lacks"),
+    ],
+)
+def test_a_lightgbm_file_that_has_lost_a_part_is_refused(answer, pattern, instead, message):
+    model_type, data, _ = by_lightgbm(VALUE, min_data_per_group=5)
+    with pytest.raises(pb_utils.TritonModelException, match=message):
+        answer(model_type, re.sub(pattern, instead, data, count=1))
+
+
+def test_a_lightgbm_file_needs_no_tree_sizes(answer):
+    model_type, data, values = by_lightgbm(VALUE)
+    assert_same(answer(model_type, re.sub(rb"tree_sizes=.*\n", b"", data)), values)
+
+
+def test_a_checkpoint_with_a_wrong_length_is_refused_before_room_is_made_for_it(answer):
+    model_type, data, _ = TRAINERS["treelite_checkpoint"]()
+    model = treelite.Model.deserialize_bytes(data)
+    at = data.index(model.get_tree_accessor(1).get_field("cleft").tobytes())
+    for damaged, message in (
+        (data[: at - 8] + (1 << 60).to_bytes(8, "little") + data[at:], "tree 1 runs past its end"),
+        (data[: at - 8] + bytes(8) + data[at:], "tree 1 is damaged"),
+        (data[:at] + data[at + 3 :], "tree 1 "),
+        (data[:-1], "tree 4 runs past its end"),
+    ):
+        with pytest.raises(pb_utils.TritonModelException, match=message):
+            answer(model_type, damaged)
+
+
 def test_linear_leaves_are_refused(answer):
     model_type, data, _ = by_lightgbm(VALUE, linear_tree=True)
     with pytest.raises(pb_utils.TritonModelException, match="trained with linear_tree"):

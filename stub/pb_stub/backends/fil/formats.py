@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pb_stub.backends import loading
-from pb_stub.backends.fil import integrity, lightgbm_text
+from pb_stub.backends.fil import checkpoint_checks, integrity, lightgbm_text
 from pb_stub.backends.settings import Config, bad_parameter, switch, text
 
 # How a file of each type starts. XGBoost's legacy binary has no signature before version 1.0,
@@ -96,8 +96,9 @@ def _load_xgboost(treelite: Any, path: Path, found: str, allow_unknown_field: bo
 
 def _load_checkpoint(treelite: Any, path: Path) -> Any:
     """Treelite notices that the data ends too soon only when it reads from memory."""
+    checkpoint_checks.check(data := path.read_bytes())
     try:
-        return treelite.Model.deserialize_bytes(path.read_bytes())
+        return treelite.Model.deserialize_bytes(data)
     except treelite.TreeliteError as error:
         raise ValueError(
             f"{error} (the checkpoint is cut short or damaged, or is not one for Treelite"

@@ -1,7 +1,7 @@
-"""LightGBM's text format, and the two things in it that Treelite misses.
+"""LightGBM's text format, and its `zero_as_missing`, which Treelite misses.
 
-One is a file that ends between two trees. The other is `zero_as_missing`: Treelite knows only
-NaN as missing. So such splits are rewritten to look for NaN, and their zeros are to become NaN.
+Treelite knows only NaN as missing. So such splits are rewritten to look for NaN, and their zeros
+are to become NaN.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pb_stub.backends.fil import lightgbm_checks
+
 # The bits of a split's `decision_type`.
 _CATEGORICAL, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 4, 8
 _FEATURES = re.compile(rb"^split_feature=(.*)", re.MULTILINE)
@@ -23,8 +25,7 @@ _DECISIONS = re.compile(rb"^decision_type=(.*)", re.MULTILINE)
 def load(treelite: Any, path: Path) -> tuple[Any, NDArray[np.bool_] | None]:
     """Treelite's model, and the features in which a zero counts as missing, if there are any."""
     source = path.read_bytes()
-    if b"\nend of trees" not in source:
-        raise ValueError("it is cut short: the line 'end of trees' is missing")
+    lightgbm_checks.check(source)
     if b"\nis_linear=1" in source:  # before 4.8, Treelite would drop the leaves' slopes
         raise ValueError("it was trained with linear_tree, which Treelite cannot follow")
     model = treelite.frontend.load_lightgbm_model(path)
