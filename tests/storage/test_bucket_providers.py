@@ -3,8 +3,10 @@
 import base64
 import json
 import os
+import socketserver
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -86,6 +88,34 @@ def test_a_public_bucket_needs_no_keys(mock, open_runtime):
     del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
     assert answer(open_runtime(mock.url)) == digest(b"first")
     assert not any("Authorization" in headers for headers in mock.headers)
+
+
+def test_an_entry_with_no_key_is_blamed_and_not_the_variable_that_it_replaces(mock, tmp_path):
+    give_credential_file(tmp_path, {"s3": {"": {"access_key_id": "a", "secret_access_key": "b"}}})
+    mock.answer = lambda request: (403, {}, b"")
+    with pytest.raises(InferenceError, match=r'none, since its entry in .*json has no "key_id"'):
+        Runtime(mock.url)
+
+
+def test_an_aws_profile_may_be_saved_on_windows(mock, open_runtime):
+    del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    with open(os.environ["AWS_SHARED_CREDENTIALS_FILE"], "w", encoding="utf-8-sig") as file:
+        file.write("[default]\r\naws_access_key_id = dummy-id\r\naws_secret_access_key = b\r\n")
+    open_runtime(mock.url)
+    assert "Credential=dummy-id/" in mock.headers[0]["Authorization"]
+
+
+def test_https_to_a_plain_server_is_named():
+    class Refusal(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(1 << 16)
+            self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Refusal) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(InferenceError, match="does not speak HTTPS"):
+            Runtime(f"s3://https://127.0.0.1:{server.server_address[1]}/{BUCKET}")
+        server.shutdown()
 
 
 def test_a_reply_that_quotes_a_secret_is_not_repeated(mock):

@@ -99,7 +99,7 @@ def _aws(url: BucketUrl, fields: Fields, origin: str) -> Login:
         fields = fields | profile | {"region": fields["region"] or profile["region"]}
         origin = f"the AWS profile '{fields['profile'] or 'default'}'"
     arguments: dict[str, Any] = {}
-    if region := os.environ.get("AWS_REGION") if FILE_VARIABLE not in os.environ else "":
+    if region := os.environ.get("AWS_REGION") if not os.environ.get(FILE_VARIABLE) else "":
         arguments["region"] = region
     elif fields["region"]:
         arguments["region"] = fields["region"]
@@ -122,8 +122,8 @@ def _aws(url: BucketUrl, fields: Fields, origin: str) -> Login:
         return Login(arguments, origin, (fields["secret_key"], fields["session_token"]))
     has_role = any(map(os.environ.get, _AWS_ROLES))
     if not has_role and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
-        return Login(arguments | {"skip_signature": True}, _none("AWS_ACCESS_KEY_ID"))
-    return Login(arguments, _machine("AWS_ACCESS_KEY_ID"), may_be_anonymous=not has_role)
+        return Login(arguments | {"skip_signature": True}, _none("s3", "key_id"))
+    return Login(arguments, _machine("s3", "key_id"), may_be_anonymous=not has_role)
 
 
 def _aws_profile(name: str) -> Fields:
@@ -136,7 +136,7 @@ def _aws_profile(name: str) -> Fields:
         file = os.path.expanduser(os.environ.get(variable) or default)
         parser = configparser.RawConfigParser()
         try:
-            parser.read(file, encoding="utf-8")
+            parser.read(file, encoding="utf-8-sig")
         except (configparser.Error, UnicodeError):
             raise _unusable(f"{file} is not in the format of AWS's configuration") from None
         section = "default" if name in ("", "default") else title.format(name)
@@ -159,7 +159,7 @@ def _aws_profile(name: str) -> Fields:
 
 def _google(url: BucketUrl, fields: Fields, origin: str) -> Login:
     if not (file := fields["key_file"]):
-        return Login({}, _machine("GOOGLE_APPLICATION_CREDENTIALS"), may_be_anonymous=True)
+        return Login({}, _machine("gs", "key_file"), may_be_anonymous=True)
     key = _read_json(file, origin)
     kind = "service_account" if "private_key" in key else "application_credentials"
     secrets = (str(key.get(name, "")) for name in ("private_key", "client_secret", "refresh_token"))
@@ -180,15 +180,22 @@ def _azure(url: BucketUrl, fields: Fields, origin: str) -> Login:
         return Login(arguments | {"account_key": key}, origin, (key,))
     if secrets := tuple(filter(None, map(os.environ.get, _AZURE_SECRETS))):
         return Login(arguments, "the environment", secrets)
-    return Login(arguments | {"skip_signature": True}, _none("AZURE_STORAGE_KEY"))
+    return Login(arguments | {"skip_signature": True}, _none("as", "account_key"))
 
 
-def _machine(variable: str) -> str:
-    return f"the machine's identity if it has one, since {variable} is not set"
+def _machine(scheme: str, key: str) -> str:
+    return f"the machine's identity if it has one, since {_lack_of(scheme, key)}"
 
 
-def _none(variable: str) -> str:
-    return f"none, since {variable} is not set"
+def _none(scheme: str, key: str) -> str:
+    return f"none, since {_lack_of(scheme, key)}"
+
+
+def _lack_of(scheme: str, key: str) -> str:
+    """With a credential file the variable is not read, so setting it would not help."""
+    if not (file := os.environ.get(FILE_VARIABLE)):
+        return f"{_VARIABLES[scheme][key]} is not set"
+    return f"its entry in {file} " + ("is empty" if scheme == "gs" else f'has no "{key}"')
 
 
 def _read_json(file: str, named_by: str) -> dict[str, Any]:

@@ -42,6 +42,8 @@ def _cause(summary: str, details: str, origin: str) -> str:
         reasons = re.findall(r'(?:message|error): "([^"]+)"|(TimedOut|InvalidCertificate)', details)
         where = re.search(r"https?://[^/\s]+", summary)
         reason_text = f" ({''.join(reasons[-1])})" if reasons else ""
+        if "InvalidContentType" in details:  # what TLS makes of a reply in plain text
+            reason_text = " (it does not speak HTTPS)"
         return f"no answer from {where[0] if where else 'the server'}{reason_text}"
     if key := re.search(r'Path "(.*?)"(?: contained|: Encountered)', summary, re.DOTALL):
         return not_plain(key[1])
