@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from pb_runtime.repository.discovery import SCRIPT_FILE, Added
 from pb_runtime.repository.parsing import parse_json_config
 
 GivenConfig = str | Mapping[str, Any] | None
+
+_MOST_LAYERS = 100  # a proxy may have a `__wrapped__` without end
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,10 @@ def _send(
     name: str, model: object, config: Config, options: Options, runtime: object
 ) -> ModelObject:
     """It completes `config` too."""
-    is_triton_model = callable(getattr(model, "execute", None))
-    function = None if is_triton_model else _function_of(model)
-    if not (is_triton_model or function):
+    hooks = model.func if isinstance(model, partial) and inspect.isclass(model.func) else model
+    is_triton_model = callable(getattr(hooks, "execute", None))
+    forms = [] if is_triton_model else list(islice(_layers(model), _MOST_LAYERS))
+    if not (is_triton_model or forms):
         raise TypeError(
             f"model '{name}' must be a path, a function, or a class or object that has __call__"
             f" or execute; got {model!r}"
@@ -123,8 +127,6 @@ def _send(
         )
         raise _invalid(f"the config of model '{name}' is {kind} as the model")
     config["backend"] = "python"
-    # A decorator's wrapper is often a plain function, whatever it wraps.
-    forms = [] if function is None else [function, inspect.unwrap(function)]
     yields_async = any(map(inspect.isasyncgenfunction, forms))
     if yields_async or any(map(inspect.isgeneratorfunction, forms)):
         config["model_transaction_policy"] = {"decoupled": True}
@@ -136,14 +138,23 @@ def _send(
     return pickle_model(name, model, is_async, runtime)
 
 
-def _function_of(model: Any) -> Callable[..., Any] | None:
-    """What runs when the model is called, or when an instance is, if the model is a class."""
+def _layers(model: Any) -> Iterator[Callable[..., Any]]:
+    """The functions that a call runs, from the outside in. For a class, an instance's call.
+
+    A decorator's wrapper is often a plain function or an object, whatever it wraps.
+    """
     if isinstance(model, partial):
-        return _function_of(model.func)
-    if inspect.isroutine(model):
-        return model
+        yield from _layers(model.func)
+        return
     kind = model if inspect.isclass(model) else type(model)
-    return kind.__call__ if any("__call__" in vars(base) for base in kind.__mro__) else None
+    if inspect.isroutine(model):
+        yield model
+    elif any("__call__" in vars(base) for base in kind.__mro__):
+        yield from (kind.__call__, inspect.unwrap(kind.__call__))
+    else:
+        return
+    if (wrapped := getattr(model, "__wrapped__", None)) is not None:
+        yield from _layers(wrapped)
 
 
 def _invalid(message: str) -> InferenceError:

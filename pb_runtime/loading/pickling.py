@@ -7,6 +7,7 @@ file that pytest has loaded from its path, and one whose import would start a ru
 
 from __future__ import annotations
 
+import gc
 import inspect
 import linecache
 import marshal
@@ -15,9 +16,10 @@ import pickle
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import IO, Any
 
@@ -28,6 +30,7 @@ from pb_runtime.errors import Code, InferenceError
 from pb_runtime.host.model_object import PickledObject
 
 _MOST_SEARCHED = 100_000
+_CACHED_FUNCTION = type(lru_cache(len))
 _registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is the process's
 
 
@@ -78,20 +81,34 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, CodeType):  # cloudpickle's own way would drop its file's name
             self.lines[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        elif type(value) is cached_property:  # before Python 3.12, it has a lock
+            return cached_property, (value.func,), {"attrname": value.attrname}
+        elif type(value) is _CACHED_FUNCTION and not self._goes_by_name(value):
+            return _cacher(value.cache_parameters()), (value.__wrapped__,)
         return super().reducer_override(value)
+
+    def _goes_by_name(self, function: Any) -> bool:
+        """For what pickle would send by its name, whether or not a stub could find it so."""
+        self._judge(name := function.__module__)
+        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        found = sys.modules.get(name)
+        for part in getattr(function, "__qualname__", "").split("."):
+            found = getattr(found, part, None)
+        return found is function and by_value.isdisjoint(_with_packages(name))
 
     def _judge(self, name: str) -> None:
         module = sys.modules.get(name)
         if name in self._judged or getattr(module, "__name__", None) != name:
             return
         self._judged.add(name)
-        if not _can_be_imported(name) or self._starts_runtime(module):
+        imported = filter(None, map(sys.modules.get, _with_packages(name)))
+        if not _can_be_imported(name) or any(map(self._starts_runtime, imported)):
             cloudpickle.register_pickle_by_value(module)
             self._registered.callback(cloudpickle.unregister_pickle_by_value, module)
 
     def _starts_runtime(self, module: object) -> bool:
         """Whether it has a runtime in a global, or is being imported now and so is adding this."""
-        names, frame = vars(module), inspect.currentframe()
+        names, frame = getattr(module, "__dict__", {}), inspect.currentframe()
         while frame is not None:
             if frame.f_globals is names and frame.f_code.co_name == "<module>":
                 return True
@@ -99,11 +116,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._runtime_type in map(type, list(names.values()))
 
 
+def _cacher(parameters: Mapping[str, Any]) -> Callable[[Any], Any]:
+    """As a lambda, it goes by value too, so a stub need not import this module."""
+    return lambda function: lru_cache(**parameters)(function)
+
+
+def _with_packages(name: str) -> list[str]:
+    """All that an import of this name runs."""
+    return list(accumulate(name.split("."), "{}.{}".format))
+
+
 def _can_be_imported(name: str) -> bool:
     """Whether a new interpreter with our `sys.path` would find the same module or package."""
-    prefix, path = "", None
-    for part in name.split("."):
-        prefix = f"{prefix}.{part}".lstrip(".")
+    path = None
+    for prefix in _with_packages(name):
         found = (finder.find_spec(prefix, path) for finder in sys.meta_path)
         if (spec := next(filter(None, found), None)) is None:
             return False
@@ -147,6 +173,8 @@ def _parts(way: str, value: Any) -> Iterator[tuple[str, object]]:
         yield from ((f"{way}[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, (list, tuple)):
         yield from ((f"{way}[{index}]", item) for index, item in enumerate(value))
+    elif not hasattr(value, "__dict__"):  # a set, say, or an object with slots
+        yield from ((way, item) for item in gc.get_referents(value))
     else:
         yield from ((f"{way}.{key}", item) for key, item in vars(value).items())
         yield type(value).__name__, type(value)

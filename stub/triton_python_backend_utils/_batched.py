@@ -21,7 +21,7 @@ from triton_python_backend_utils._errors import TritonError, TritonModelExceptio
 from triton_python_backend_utils._logger import Logger
 from triton_python_backend_utils._request import InferenceRequest
 from triton_python_backend_utils._response import InferenceResponse
-from triton_python_backend_utils._tensor import Tensor
+from triton_python_backend_utils._tensor import Tensor, to_numpy
 
 
 def batched(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,13 +93,29 @@ def _to_tensors(outputs: Any, returner: str) -> list[Tensor]:
 
 
 def _to_tensor(name: str, value: Any) -> Tensor:
-    if isinstance(value, (list, tuple, str, bytes)):
-        array = np.asarray(value)
-        # NumPy's own string types would drop trailing NULs.
-        return Tensor(name, np.array(value, object) if array.dtype.kind in "SU" else array)
+    if isinstance(value, np.ndarray):
+        return Tensor(name, value)
+    if isinstance(value, Tensor):  # from a BLS call, say
+        return Tensor(name, to_numpy(value))
     if getattr(value, "requires_grad", False) is True:
         value = value.detach()  # PyTorch exports no tensor that records gradients
-    return Tensor(name, np.asarray(value))
+    try:
+        return Tensor(name, _to_array(value))
+    except (TypeError, ValueError) as error:
+        if hasattr(value, "__dlpack__"):  # in BF16, or on a GPU
+            return Tensor.from_dlpack(name, value)
+        raise TritonModelException(f"output '{name}' cannot be made an array: {error}") from None
+
+
+def _to_array(value: Any) -> Array:
+    array = np.asarray(value)
+    if array.dtype.kind in "SU":
+        return np.array(value, object)  # NumPy's own string types would drop trailing NULs
+    # Any other object would be sent as its `str`.
+    if array.dtype == object and not all(isinstance(leaf, (str, bytes)) for leaf in array.flat):
+        kinds = " and ".join(sorted({type(leaf).__name__ for leaf in array.flat}))
+        raise TypeError(f"it holds {kinds}" if array.ndim else f"it is a {kinds}")
+    return array
 
 
 class Groups:
@@ -156,12 +172,12 @@ class Groups:
                     f"output '{tensor.name()}' has the shape {tensor.shape()}, but its first"
                     f" dimension must be {total}, like that of the inputs"
                 )
-        start = 0
+        start, arrays = 0, {tensor.name(): to_numpy(tensor) for tensor in tensors}
         for position in group:
             rows = slice(start, start := start + self._rows[position])
             # The function may refill its buffer for the next group, before this one is sent.
             take = np.asarray if group is self.groups[-1] else np.array
-            parts = [Tensor(tensor.name(), take(tensor.as_numpy()[rows])) for tensor in tensors]
+            parts = [Tensor(name, take(array[rows])) for name, array in arrays.items()]
             self._responses[position] = InferenceResponse(parts)
 
     @contextmanager

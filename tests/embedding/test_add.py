@@ -65,6 +65,14 @@ def decorated(function):
     return functools.wraps(function)(lambda **inputs: function(**inputs))
 
 
+class Decorated:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, **inputs):
+        return self.__wrapped__(**inputs)
+
+
 class Scaler:
     def __init__(self, by=2):
         self.by, self.built_in = by, os.getpid()
@@ -85,6 +93,24 @@ class TritonDoubler:
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", self.by * x)])]
 
 
+class TritonScaler(TritonDoubler):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def initialize(self, args):
+        self.by = self.factor
+
+
+class OnlyDlpack:
+    """As PyTorch's tensors are in BF16."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    def __array__(self, *arguments, **keywords):
+        raise TypeError("Got unsupported ScalarType")
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -98,6 +124,10 @@ class TritonDoubler:
         Scaler().predict,
         TritonDoubler,
         TritonDoubler(),
+        functools.partial(TritonScaler, 2),
+        Decorated(double_later),
+        lambda X: {"Y": pb_utils.Tensor("other", 2 * X)},
+        lambda X: {"Y": OnlyDlpack(2 * X)},
     ],
 )
 def test_whatever_can_be_called_is_served(runtime, model):
@@ -130,7 +160,7 @@ def test_a_preloaded_class_is_built_once_and_its_hooks_run(runtime, tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
-@pytest.mark.parametrize("model", [count, count_later, decorated(count)])
+@pytest.mark.parametrize("model", [count, count_later, decorated(count), Decorated(count)])
 def test_a_generator_streams_and_each_request_of_a_batch_gets_its_own_rows(runtime, model):
     runtime.add("count", model, config=BATCHES_OF_FOUR)
     streams = [runtime.stream("count", {"X": [[10 * n]]}) for n in range(4)]
@@ -195,6 +225,28 @@ def test_a_config_is_text_or_a_dict_and_gives_python_numbers_their_type(runtime,
     assert runtime.infer("typed", {})["Y"].dtype == np.float32
 
 
+def test_an_empty_list_and_a_bool_take_the_declared_type(runtime):
+    types = {"NAMES": "TYPE_STRING", "COUNT": "TYPE_INT32"}
+    config = {"output": [{"name": n, "data_type": t, "dims": [-1]} for n, t in types.items()]}
+    runtime.add("typed", lambda: {"NAMES": [], "COUNT": True}, config=config)
+    result = runtime.infer("typed", {})
+    assert (result["NAMES"].dtype, result["COUNT"].dtype) == (object, np.int32)
+
+
+@pytest.mark.parametrize("outputs", [[], [{"name": "Y", "data_type": "TYPE_FP32", "dims": [-1]}]])
+def test_an_output_that_is_no_array_is_refused_and_not_sent_as_its_text(runtime, outputs):
+    cases = [
+        (None, "it is a NoneType"),
+        ({"label": 1}, "it is a dict"),
+        ([1.0, None], "it holds NoneType and float"),
+        ([[1], [1, 2]], "inhomogeneous"),
+    ]
+    runtime.add("odd", lambda N: {"Y": cases[N][0]}, config={"output": outputs})
+    for number, (_, why) in enumerate(cases):
+        with pytest.raises(InferenceError, match=f"output 'Y' cannot be made an array: .*{why}"):
+            runtime.infer("odd", {"N": number})
+
+
 def test_strings_keep_every_byte(runtime):
     runtime.add("text", lambda: {"Y": [b"a\0", b""], "Z": "é"})
     result = runtime.infer("text", {})
@@ -208,6 +260,8 @@ def test_strings_keep_every_byte(runtime):
         (lambda X, by=2: {}, {"X": X, "bye": X}, r"takes the inputs \['X', 'by'\], but"),
         (lambda X: X, {"X": X}, "must return outputs by name"),
         (lambda X: count(X), {"X": X}, "decoupled: true"),
+        (lambda X: double_later(X), {"X": X}, "add an `async def` that awaits it"),
+        (lambda X: count_later(X), {"X": X}, "add a generator, plain or async"),
         (lambda X: 1 / 0, {"X": X}, r"(?s)ZeroDivisionError.*lambda X: 1 / 0"),
     ],
 )
@@ -245,6 +299,7 @@ def test_what_cannot_be_sent_is_named_and_the_old_model_serves_on(runtime):
     runtime.add("kept", double)
     for model, name in [
         (lambda X: settings, r"`settings\['lock'\]`, a _thread.lock"),
+        (lambda X, locks={settings["lock"]}: {}, "`locks`, a _thread.lock"),
         (holder, "`self.by`, a generator"),
         (lambda X: runtime.infer("kept", {"X": X}), "`runtime`.*pb_utils.InferenceRequest"),
     ]:

@@ -36,6 +36,43 @@ def test_a_module_that_adds_as_it_is_imported_is_not_imported_again(tmp_path):
     assert run(tmp_path, "-c", "import app", app=app) == "2"
 
 
+def test_a_package_that_adds_its_own_modules_function_is_not_imported_again(tmp_path):
+    (tmp_path / "app").mkdir()
+    files = {
+        "app/__init__": "from app.models import f" + SERVE,
+        "app/models": "def f(X): return {'Y': X + 1}",
+    }
+    assert run(tmp_path, "-c", "import app", **files) == "2"
+
+
+@pytest.mark.parametrize("command", [["app.py"], ["-c", "import app"]])
+def test_cached_functions_and_properties_are_sent_and_still_cache(tmp_path, command):
+    library = "import functools\n@functools.cache\ndef load(): return object()"
+    app = textwrap.dedent("""
+        import functools, library
+        from library import load
+
+        @functools.lru_cache(maxsize=None)
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        class f:
+            @functools.cached_property
+            def weights(self):
+                return object()
+
+            def __call__(self, X):
+                assert self.weights is self.weights and load is library.load
+                return {"Y": [fibonacci(10), fibonacci.cache_info().misses]}
+    """)
+    assert run(tmp_path, *command, app=app + SERVE, library=library) == "[55 11]"
+
+
+def test_what_a_script_can_send_only_by_its_name_is_named(tmp_path):
+    app = "import typing\nPixels = typing.NewType('Pixels', int)\ndef f(X): return Pixels(X)"
+    assert "`Pixels` can be pickled only by its name" in run(tmp_path, "app.py", app=app + SERVE)
+
+
 def test_a_stub_does_not_start_stubs_without_end(tmp_path):
     app = "from other import f" + SERVE
     other = """

@@ -9,8 +9,8 @@ from __future__ import annotations
 import inspect
 import json
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, ExitStack
-from functools import partial
+from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import partial, partialmethod
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,17 @@ from triton_python_backend_utils._batched import Groups, Signature
 
 Requests = list[pb_utils.InferenceRequest]
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_PYTHON_NUMBERS = (list, tuple, int, float)
+_PYTHON_NUMBERS = (list, tuple, bool, int, float)
 
 
 def as_model(added: Any, is_async: bool) -> Any:
     """What has the hooks."""
     if callable(getattr(added, "execute", None)):
         return added
+    if isinstance(added, partial) and _is_triton_class(added.func):
+        kind: Any = added.func
+        build = partialmethod(kind.__init__, *added.args, **added.keywords)
+        return type(kind.__name__, (kind,), {"__init__": build})
     return (AsyncFunctionModel if is_async else FunctionModel)(added)
 
 
@@ -47,7 +51,7 @@ class _Function:
         self._types = {
             output["name"]: pb_utils.triton_string_to_numpy(output["data_type"])
             for output in config["output"]
-            if output["data_type"] not in ("TYPE_STRING", "TYPE_BF16")
+            if output["data_type"] != "TYPE_BF16"
         }
         has_sequences = "sequence_batching" in config
         self._signature = Signature.of(
@@ -61,22 +65,35 @@ class _Function:
         return getattr(self._function, hook)(*arguments)
 
     def _answer(self, batch: Groups, group: list[int], outputs: Any) -> None:
-        if isinstance(outputs, (Iterator, AsyncIterator)):
-            raise pb_utils.TritonModelException(
-                f"{self._name} has returned a stream, which needs"
-                " `model_transaction_policy { decoupled: true }` in its config"
-            )
+        if type(outputs) is not dict and (problem := self._problem_with(outputs)):
+            if inspect.iscoroutine(outputs):
+                outputs.close()
+            raise pb_utils.TritonModelException(f"{self._name} has returned {problem}")
         if self._types and isinstance(outputs, Mapping):
             outputs = {name: self._typed(name, value) for name, value in outputs.items()}
         batch.answer(group, outputs)
+
+    def _problem_with(self, outputs: Any) -> str:
+        """A wrapper, such as a lambda, hides from the host what kind of function it calls."""
+        if inspect.isawaitable(outputs):
+            return "a coroutine; add an `async def` that awaits it"
+        if not isinstance(outputs, (Iterator, AsyncIterator)):
+            return ""
+        if self._streams or isinstance(outputs, AsyncIterator):
+            return "a stream; add a generator, plain or async as that is, that yields its items"
+        return "a stream, which needs `model_transaction_policy { decoupled: true }` in its config"
 
     def _typed(self, name: str, value: Any) -> Any:
         """Python's own numbers have no width, so they take the one that the config declares."""
         if type(value) not in _PYTHON_NUMBERS or name not in self._types:
             return value
-        array = np.asarray(value)
-        typed = array.astype(self._types[name])
-        return typed if typed.dtype.kind == "f" or np.array_equal(typed, array) else array
+        declared = np.dtype(self._types[name])
+        with suppress(ValueError):  # what is no array is refused later, by its name
+            array = np.asarray(value)
+            if array.dtype.kind in "biuf" and not (array.size and declared.kind == "O"):
+                typed = array.astype(declared)
+                return typed if declared.kind == "f" or np.array_equal(typed, array) else array
+        return value
 
 
 class FunctionModel(_Function):
@@ -150,6 +167,10 @@ class _Streams:
 
     def end_all(self) -> Any:
         self.end(list(self._open))
+
+
+def _is_triton_class(value: Any) -> bool:
+    return inspect.isclass(value) and callable(getattr(value, "execute", None))
 
 
 def _unwrapped(added: Any) -> Any:

@@ -12,6 +12,17 @@ from pb_runtime.errors import Code, InferenceError
 from pb_stub.added.functions import as_model
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "__main__":
+            raise InferenceError(
+                f"`{name}` can be pickled only by its name, and a model's process does not run"
+                " your script or notebook; define it in a module, or where the model uses it",
+                Code.INVALID_ARG,
+            )
+        return super().find_class(module, name)
+
+
 def _receive() -> Any:
     fd = int(os.environ["PB_STUB_OBJECT"])
     # Opened anew, since all the stubs of a model share the position of this descriptor.
@@ -23,7 +34,7 @@ def _receive() -> Any:
                 " use the same version, or put the model in a model.py".format(*theirs, *ours),
                 Code.INVALID_ARG,
             )
-        model, is_async = pickle.load(file)
+        model, is_async = _Unpickler(file).load()
         for name, lines in pickle.load(file).items():
             linecache.cache[name] = (0, None, lines, name)
     del os.environ["PB_STUB_OBJECT"]
