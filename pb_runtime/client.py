@@ -10,7 +10,7 @@ from numbers import Real
 from pb_runtime.arena.block import Block
 from pb_runtime.arguments import CallOptions, make_request
 from pb_runtime.caller import Caller, Inputs
-from pb_runtime.connections.remote import Patience, RemoteEngine, patience
+from pb_runtime.connections.remote import RemoteEngine, patient_for
 from pb_runtime.door import Door
 from pb_runtime.loop.threads import STOP_SECONDS
 from pb_runtime.repository.discovery import absolute
@@ -42,12 +42,9 @@ class Connection(Caller):
         seconds = options.get("timeout")
         if not (isinstance(seconds, Real) and seconds > 0):
             return make_request(engine, model, inputs, options)
-        before = patience.set(Patience(model, float(seconds)))
-        try:
+        with patient_for(model, float(seconds)):
             engine.require_open()
             return make_request(engine, model, inputs, options)
-        finally:
-            patience.reset(before)
 
 
 def connect(path: str | os.PathLike[str]) -> Connection:

@@ -7,7 +7,6 @@ calls and plain snapshots, never the models or their instances.
 from __future__ import annotations
 
 import os
-import select
 import sys
 import time
 import weakref
@@ -36,7 +35,7 @@ from pb_runtime.loading.poller import Poller
 from pb_runtime.loading.roots import Location as Location
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.signals import is_from_our_code, is_held, released
-from pb_runtime.loop.threads import STOP_SECONDS
+from pb_runtime.loop.threads import STOP_SECONDS, require_real_threads
 from pb_runtime.models.latencies import LatencyFolder
 from pb_runtime.models.model import Model
 from pb_runtime.models.outcomes import note_refusal
@@ -71,7 +70,7 @@ class Engine(Door):
         self, roots: Sequence[Location], arena_limit: int | None, options: Options
     ) -> None:
         """Starts with no model loaded."""
-        _require_real_threads()
+        require_real_threads()
         limit = default_limit() if arena_limit is None else int(arena_limit)
         if limit < SMALLEST_LIMIT:
             raise ValueError(f"arena_limit is in bytes, and at least {SMALLEST_LIMIT}; got {limit}")
@@ -353,20 +352,6 @@ def _recall_slabs(retired: list[Slab] | InferenceError) -> None:
         log.log.error("cannot give idle memory back: %s", retired.message)
     else:
         recall(retired)
-
-
-def _require_real_threads() -> None:
-    monkey = sys.modules.get("gevent.monkey")
-    patched = (
-        name for name in ("threading", "subprocess") if monkey and monkey.is_module_patched(name)
-    )
-    if needed := next(patched, "" if hasattr(select, "epoll") else "select"):
-        raise InferenceError(
-            f"a runtime needs Python's own `{needed}` module, and gevent's or eventlet's monkey"
-            " patching has replaced it in this process. Use threads or asyncio here, as with"
-            " `gunicorn -k gthread`, or run `pb-runtime serve` beside it and call that over HTTP",
-            Code.UNSUPPORTED,
-        )
 
 
 _FORKED = (

@@ -68,6 +68,7 @@ class ClientChannel(Channel):
             super().close()
             self._letters.clear()
             del self._loans  # whose releases are to live only as long as some block does
+            del self.outbox, self._slots  # or they would stay mapped until a full collection
 
     def _send_letters(self) -> None:
         while self._letters:

@@ -27,6 +27,11 @@ class Welcome(NamedTuple):
     outbox_id: int
     outbox_fd: int
 
+    def close(self) -> None:
+        self.socket.close()
+        self.tether.close()
+        os.close(self.outbox_fd)
+
 
 def refusal(why: str) -> bytes:
     return Greeting.pack(GREETING_MAGIC, structs.WIRE_VERSION, True, 0) + why.encode()
@@ -44,7 +49,7 @@ def greet(sock: socket.socket, arena_limit: int) -> io.FileIO:
 
 
 def dial(path: Path, seconds: float) -> Welcome:
-    """Block until the host has admitted this process, or raise InferenceError."""
+    """Block until the host has admitted this process, or raise InferenceError or TimeoutError."""
     try:
         with ExitStack() as undo:
             sock = undo.enter_context(new_socket())
@@ -63,7 +68,7 @@ def dial(path: Path, seconds: float) -> Welcome:
     except PermissionError:
         why = "permission denied; by default, only the host's own user may connect"
     except TimeoutError:
-        why = f"the host has not answered within {seconds:.3g} s"
+        raise
     except OSError as error:
         why = _NOT_A_HOST if error.errno == errno.EPROTOTYPE else reason_of(error)
     raise InferenceError(f"cannot connect to {path}: {why}", Code.UNAVAILABLE)

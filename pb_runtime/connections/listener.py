@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pwd
 import socket
-import struct
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
@@ -16,13 +15,12 @@ from pb_runtime.arena.segment import Segment
 from pb_runtime.connections.client import ConnectedProcess, Submit
 from pb_runtime.connections.greeting import greet, refusal
 from pb_runtime.connections.services import ClientServices
-from pb_runtime.connections.socket_file import SocketFile, reason_of
+from pb_runtime.connections.socket_file import SocketFile, peer_of, reason_of
 from pb_runtime.door import Door
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.log import log
 from pb_runtime.loop.reactor import Reactor
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 _RETRY_SECONDS = 0.5
 
 
@@ -110,8 +108,7 @@ class Listener:
             self._reactor.timers.call_later(_RETRY_SECONDS, self._watch)
             return
         sock.setblocking(False)
-        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, uid, _ = _CREDENTIALS.unpack(credentials)
+        pid, uid = peer_of(sock)
         if uid not in self._users:
             why = (
                 f"user {uid} may not connect; the host's listen_users (--listen-user) says who may"

@@ -12,23 +12,24 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple, cast
 
 from pb_runtime.calls import Call, timed_out
 from pb_runtime.connections import plain
 from pb_runtime.connections.channel import Letter
-from pb_runtime.connections.greeting import dial
+from pb_runtime.connections.greeting import Welcome, dial
 from pb_runtime.connections.remote_arena import RemoteArena, borrow
 from pb_runtime.connections.uplink import Question, Receipts, Uplink
 from pb_runtime.door import Door, ParentsLock
 from pb_runtime.errors import Code, InferenceError, restate
 from pb_runtime.loop.reactor import Reactor
 from pb_runtime.loop.signals import is_held, released
-from pb_runtime.loop.threads import STOP_SECONDS
+from pb_runtime.loop.threads import STOP_SECONDS, require_real_threads
 from pb_runtime.profiling.report import Profile
 from pb_runtime.request import Request, discard
 from pb_runtime.snapshots import GpuUsage, ModelInfo, ModelSnapshot, StubUsage
@@ -50,13 +51,24 @@ class Patience(NamedTuple):
 patience: ContextVar[Patience | None] = ContextVar("patience", default=None)
 
 
+@contextmanager
+def patient_for(model: str, seconds: float | None) -> Iterator[None]:
+    before = patience.set(Patience(model, seconds) if seconds else None)
+    try:
+        yield
+    finally:
+        patience.reset(before)
+
+
 class RemoteEngine(Door):
     def __init__(self, path: Path) -> None:
         """Block until it is connected."""
+        require_real_threads()
         self.arena = RemoteArena(self)
         self._path = path
         self._is_closed = self._has_reactor = False
         self._link: Uplink | None = None
+        self._dialing = threading.RLock()  # for as long as the host takes to answer
         self._connecting = threading.RLock()
         self._infos: dict[tuple[str, int], tuple[Uplink, ModelInfo]] = {}
         _remotes().add(self)
@@ -66,12 +78,20 @@ class RemoteEngine(Door):
         """The connection, or else a new one. Raises InferenceError if there is none to be had."""
         if (link := self._link) is not None and link.error is None and not self._is_closed:
             return link
-        with self._connecting:
+        limit = patience.get()
+        deadline = monotonic() + min(limit.seconds if limit else math.inf, _ANSWER_SECONDS)
+        with ExitStack() as turn:
+            turn.callback(_release, self._dialing)  # first, since Ctrl-C can land anywhere
+            if not self._dialing.acquire(timeout=max(deadline - monotonic(), 0)):
+                raise self._silence(limit)
             if self._is_closed:
                 raise _closed("is")
-            if self._link is None or self._link.error is not None:
-                self._link = self._connect()
-            return self._link
+            if (link := self._link) is not None and link.error is None:
+                return link
+            try:
+                return self._connect(dial(self._path, max(deadline - monotonic(), 1e-3)))
+            except TimeoutError:
+                raise self._silence(limit) from None
 
     def require_open(self) -> None:
         self.link()
@@ -103,7 +123,12 @@ class RemoteEngine(Door):
 
     def start(self, request: Request, timeout: float | None = None, gathers: bool = False) -> Call:
         link = self.link()
-        letter = self._letter(link, doorbell.INFER, 0, link.encode(request))
+        message = link.encode(request)
+        if len(message) <= link.outbox_capacity:
+            letter = Letter(doorbell.INFER, 0, message, [])
+        else:
+            with patient_for(request.model_name, timeout):
+                letter = self._letter(link, doorbell.INFER, 0, message)
         call, has_begun = Call(self._reactor, request, self._calls), None
         with self._reactor.lock:
             try:
@@ -206,8 +231,13 @@ class RemoteEngine(Door):
         return answer
 
     def _expire(self, question: Question, limit: Patience | None) -> None:
+        question.settle(timed_out(*limit) if limit else self._silence(None))
+
+    def _silence(self, limit: Patience | None) -> InferenceError:
+        if limit is not None and limit.seconds <= _ANSWER_SECONDS:
+            return timed_out(*limit)
         message = f"the host at {self._path} has not answered for {_ANSWER_SECONDS:g} s"
-        question.settle(timed_out(*limit) if limit else InferenceError(message, Code.UNAVAILABLE))
+        return InferenceError(message, Code.UNAVAILABLE)
 
     def _letter(self, link: Uplink, kind: int, token: int, message: bytes) -> Letter:
         """Blocks for a block, if the message outgrows the outbox."""
@@ -217,15 +247,18 @@ class RemoteEngine(Door):
         block.segment.memory[block.offset : block.offset + len(message)] = message
         return Letter(kind, token, message, [block], handle=block.handle)
 
-    def _connect(self) -> Uplink:
-        limit = patience.get()
-        welcome = dial(self._path, min(limit.seconds if limit else math.inf, _ANSWER_SECONDS))
+    def _connect(self, welcome: Welcome) -> Uplink:
         try:
-            if not self._has_reactor:
-                self._wait_with(Reactor())
-                self._reactor.repair, self._has_reactor = self._repair, True
-            with self._reactor.lock:
-                return Uplink(self._reactor, self._path, welcome)
+            with self._connecting:
+                if self._is_closed:
+                    welcome.close()
+                    raise _closed("was")
+                if not self._has_reactor:
+                    self._wait_with(Reactor())
+                    self._reactor.repair, self._has_reactor = self._repair, True
+                with self._reactor.lock:
+                    self._link = link = Uplink(self._reactor, self._path, welcome)
+                return link
         except (OSError, RuntimeError) as error:  # no descriptor, or no thread
             welcome.socket.close()
             welcome.tether.close()
@@ -244,7 +277,13 @@ class RemoteEngine(Door):
                 call.ready = True  # so that its caller meets that lock, and does not wait
         if self._link is not None:
             self._link.disown()
-        self._link, self._has_reactor, self._connecting = None, False, threading.RLock()
+        self._link, self._has_reactor = None, False
+        self._dialing, self._connecting = threading.RLock(), threading.RLock()
+
+
+def _release(lock: threading.RLock) -> None:
+    with suppress(RuntimeError):  # it was not had
+        lock.release()
 
 
 def _closed(verb: str) -> InferenceError:

@@ -6,15 +6,28 @@ import fcntl
 import os
 import socket
 import stat
+import struct
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pb_runtime.errors import Code, InferenceError
 
+_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
+# A host has its folder's lock for a moment. Another program may have it for good.
+_TURN_SECONDS = 2.0
+
 
 def new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """The pid and uid of the process at the other end. The pid is 0 if it cannot be seen."""
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    return pid, uid
 
 
 def reason_of(error: OSError) -> str:
@@ -28,6 +41,8 @@ class SocketFile:
         self._identity: os.stat_result | None = None
         with self._turn():
             self._require_free()
+        if not os.access(path.parent, os.W_OK, effective_ids=True):
+            raise self._refusal("this user cannot write to its folder", Code.INVALID_ARG)
 
     def listen(self, mode: int) -> socket.socket:
         with self._turn(), ExitStack() as undo:
@@ -55,7 +70,7 @@ class SocketFile:
         try:
             folder = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
+                _try_to_lock(folder)
                 yield
             finally:
                 fcntl.flock(folder, fcntl.LOCK_UN)  # a fork may have the descriptor too
@@ -76,7 +91,20 @@ class SocketFile:
                 # A socket of another type, or one whose queue is full, is alive too.
                 if error.errno is None or isinstance(error, PermissionError):
                     raise
-        raise self._refusal("another process is listening there", Code.ALREADY_EXISTS)
+            pid, _ = peer_of(probe)
+        why = "another process is listening there" + (f" (pid {pid})" if pid else "")
+        if pid == os.getpid():  # a notebook's cell that is run again, say
+            why = "this process is listening there already; close its earlier runtime first"
+        raise self._refusal(why, Code.ALREADY_EXISTS)
 
     def _refusal(self, why: str, code: Code) -> InferenceError:
         return InferenceError(f"cannot listen on {self.path}: {why}", code)
+
+
+def _try_to_lock(folder: int) -> None:
+    deadline = time.monotonic() + _TURN_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.01)

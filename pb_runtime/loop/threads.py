@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import select
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +16,20 @@ T = TypeVar("T")
 
 # How long a close or an unload waits for open calls and finalize(), unless it is told.
 STOP_SECONDS = 30.0
+
+
+def require_real_threads() -> None:
+    monkey = sys.modules.get("gevent.monkey")
+    patched = (
+        name for name in ("threading", "subprocess") if monkey and monkey.is_module_patched(name)
+    )
+    if needed := next(patched, "" if hasattr(select, "epoll") else "select"):
+        raise InferenceError(
+            f"a runtime needs Python's own `{needed}` module, and gevent's or eventlet's monkey"
+            " patching has replaced it in this process. Use threads or asyncio here, as with"
+            " `gunicorn -k gthread`, or run `pb-runtime serve` beside it and call that over HTTP",
+            Code.UNSUPPORTED,
+        )
 
 
 def in_background(job: Callable[[], T]) -> Future[T]:

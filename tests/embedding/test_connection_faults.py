@@ -1,5 +1,7 @@
 """Clients that die or misbehave, hosts that die, and who may connect."""
 
+import fcntl
+import gc
 import json
 import os
 import signal
@@ -17,7 +19,7 @@ import numpy as np
 import pytest
 
 import pb_runtime
-from core.cases import MIB
+from core.cases import MIB, descriptors
 from pb_runtime import DeadlineExceeded, InferenceError, Runtime
 from pb_runtime.connections import client
 from pb_runtime.connections.greeting import dial
@@ -162,14 +164,80 @@ def test_a_timeout_holds_while_the_host_is_stopped(start, path):
         for x in (np.ones(1), np.ones(MIB), [1]):
             with pytest.raises(DeadlineExceeded):
                 runtime.infer("echo", {"X": x}, timeout=0.1)
+        with pytest.raises(DeadlineExceeded):  # it outgrows the outbox
+            runtime.infer("echo", {"X": np.ones(1)}, parameters={"a": "a" * 4 * MIB}, timeout=0.1)
         host.send_signal(signal.SIGCONT)
         assert runtime.infer("echo", {"X": 1})["Y"] == 2
+
+
+def test_a_thread_that_waits_to_connect_holds_up_no_timeout_and_no_close(open_runtime, path):
+    with open_runtime(listen=path):
+        runtime = pb_runtime.connect(path)
+    wait_until(lambda: runtime._engine._link.error)
+    with ThreadPoolExecutor() as pool, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as mute:
+        mute.bind(str(path))
+        mute.listen()
+        with pytest.raises(DeadlineExceeded):
+            runtime.infer("echo", {"X": 1}, timeout=0.1)
+        mute.accept()[0].close()
+        patient = pool.submit(runtime.status)
+        with mute.accept()[0]:
+            with pytest.raises(DeadlineExceeded):
+                runtime.infer("echo", {"X": 1}, timeout=0.1)
+            runtime.close()
+            assert not patient.done()
+    assert "hung up" in str(patient.exception())
+
+
+def test_an_ended_connection_keeps_no_memory_until_a_collection(start, path):
+    start("runtime = pb_runtime.Runtime(listen=sys.argv[1])")
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum("memfd" in each for each in descriptors())
+        with pb_runtime.connect(path) as runtime:
+            runtime.empty(MIB)
+        assert sum("memfd" in each for each in descriptors()) <= before
+    finally:
+        gc.enable()
+
+
+def test_under_gevents_patches_a_connection_says_why_it_cannot_work(path):
+    pytest.importorskip("gevent")
+    code = f"from gevent import monkey; monkey.patch_all()\n{PRELUDE}pb_runtime.connect('x')"
+    done = subprocess.run([sys.executable, "-c", code], cwd=path.parent, capture_output=True)
+    assert b"gunicorn -k gthread" in done.stderr
+
+
+def test_another_programs_lock_on_the_folder_does_not_keep_a_host_from_starting(start, path):
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        host = start("runtime = pb_runtime.Runtime(listen=sys.argv[1])")
+    finally:
+        os.close(folder)
+    with pytest.raises(InferenceError, match=f"another process is listening .*pid {host.pid}"):
+        Runtime(listen=path)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_folder_that_cannot_be_written_to_is_refused_before_any_load(path):
+    path.parent.chmod(0o755)
+    code = """
+        import os
+        pb_runtime.Runtime(listen=sys.argv[1]).close()  # so that all is imported
+        pb_runtime.Runtime._load_at_start = lambda self: sys.exit("it loads")
+        os.setuid(54321)
+        pb_runtime.Runtime(listen=sys.argv[1])
+    """
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), path]
+    assert b"cannot write to its folder" in subprocess.run(command, capture_output=True).stderr
 
 
 def test_a_live_socket_and_other_files_are_left_alone(open_runtime, path):
     open_runtime(listen=path)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
-    with pytest.raises(InferenceError, match="another process is listening"):
+    with pytest.raises(InferenceError, match="this process is listening there already"):
         Runtime(listen=path)
     pb_runtime.connect(path).close()
     (notes := path.with_name("notes")).write_text("kept")
