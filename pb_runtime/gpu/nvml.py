@@ -108,8 +108,8 @@ class MeteredGpu:
         return {
             process.pid: process.usedGpuMemory
             for function in (
-                nvml.nvmlDeviceGetComputeRunningProcesses,
-                nvml.nvmlDeviceGetMPSComputeRunningProcesses,
+                nvml.nvmlDeviceGetComputeRunningProcesses_v3,
+                nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
             )
             for process in self._ask(function, self._handle) or ()
             if process.usedGpuMemory
@@ -119,7 +119,7 @@ class MeteredGpu:
         """None for what this GPU, this driver or this user cannot tell."""
         try:
             return function(*arguments)
-        except (self._nvml.NVMLError, self._nvml.NVMLLibraryMismatchError):
+        except self._nvml.NVMLError:
             return None
 
 
