@@ -27,11 +27,6 @@ class Welcome(NamedTuple):
     outbox_id: int
     outbox_fd: int
 
-    def close(self) -> None:
-        self.socket.close()
-        self.tether.close()
-        os.close(self.outbox_fd)
-
 
 def refusal(why: str) -> bytes:
     return Greeting.pack(GREETING_MAGIC, structs.WIRE_VERSION, True, 0) + why.encode()

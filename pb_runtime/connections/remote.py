@@ -217,14 +217,17 @@ class RemoteEngine(Door):
 
     def _await(self, question: Question, limit: Patience | None, is_slow: bool = False) -> Any:
         reactor, timer = self._reactor, None
-        with reactor.lock:
-            if not (question.ready or is_slow):
-                seconds = _ANSWER_SECONDS if limit is None else limit.seconds
-                timer = reactor.timers.judge_later(seconds, partial(self._expire, question, limit))
-        reactor.wait(question)
-        if timer is not None:
+        expire = partial(self._expire, question, limit)
+        try:
             with reactor.lock:
-                timer.cancel()
+                if not (question.ready or is_slow):
+                    seconds = _ANSWER_SECONDS if limit is None else limit.seconds
+                    timer = reactor.timers.judge_later(seconds, expire)
+            reactor.wait(question)
+        finally:  # after Ctrl-C, the timer would keep the answer, which may be a large block
+            if timer is not None:
+                with reactor.lock:
+                    timer.cancel()
         answer = question.answer if question.ready else _closed("was")
         if isinstance(answer, InferenceError):
             raise restate(answer)
@@ -248,22 +251,32 @@ class RemoteEngine(Door):
         return Letter(kind, token, message, [block], handle=block.handle)
 
     def _connect(self, welcome: Welcome) -> Uplink:
+        link = None
         try:
             with self._connecting:
-                if self._is_closed:
-                    welcome.close()
-                    raise _closed("was")
-                if not self._has_reactor:
+                if not (self._has_reactor or self._is_closed):
                     self._wait_with(Reactor())
                     self._reactor.repair, self._has_reactor = self._repair, True
-                with self._reactor.lock:
-                    self._link = link = Uplink(self._reactor, self._path, welcome)
-                return link
+            with self._reactor.lock:
+                if not self._is_closed:
+                    link = self._link = Uplink(self._reactor, self._path, welcome)
+                    return link
+            os.close(welcome.outbox_fd)
+            raise _closed("was")
         except (OSError, RuntimeError) as error:  # no descriptor, or no thread
-            welcome.socket.close()
-            welcome.tether.close()
             message = f"cannot connect to {self._path}: {error}"
             raise InferenceError(message, Code.UNAVAILABLE) from None
+        finally:
+            if link is None:
+                self._hang_up(welcome)
+
+    def _hang_up(self, welcome: Welcome) -> None:
+        """After Ctrl-C, the reactor may be watching for a link that was only half made."""
+        if self._has_reactor:
+            with self._reactor.lock:
+                self._reactor.unwatch(welcome.socket.fileno())
+        welcome.socket.close()
+        welcome.tether.close()
 
     def _repair(self, name: str | None) -> None:
         if self._link is not None:

@@ -21,7 +21,7 @@ import pytest
 import pb_runtime
 from core.cases import MIB, descriptors
 from pb_runtime import DeadlineExceeded, InferenceError, Runtime
-from pb_runtime.connections import client
+from pb_runtime.connections import channel, client
 from pb_runtime.connections.greeting import dial
 from pb_runtime.wire import doorbell, structs
 from support import wait_until
@@ -187,6 +187,32 @@ def test_a_thread_that_waits_to_connect_holds_up_no_timeout_and_no_close(open_ru
             runtime.close()
             assert not patient.done()
     assert "hung up" in str(patient.exception())
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+def test_ctrl_c_while_a_block_is_asked_for_does_not_keep_it(host, path, monkeypatch):
+    with pb_runtime.connect(path) as runtime:
+        reactor = runtime._engine._reactor
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            wait = reactor.wait
+            patch.setattr(reactor, "wait", lambda question: interrupt(wait(question)))
+            patch.setattr("pb_runtime.connections.remote._ANSWER_SECONDS", 600)
+            runtime.empty(MIB)
+        gc.collect()
+        wait_until(lambda: used(host) == 0)
+
+
+def test_ctrl_c_while_it_connects_again_leaves_no_half_made_connection(host, path, monkeypatch):
+    with pb_runtime.connect(path) as runtime:
+        with runtime._engine._reactor.lock:
+            runtime._engine._link.interrupted()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(channel, "Mailbox", lambda *arguments, **keywords: interrupt())
+            runtime.status()
+        wait_until(lambda: runtime.status()["connections"] == 1)
 
 
 def test_an_ended_connection_keeps_no_memory_until_a_collection(start, path):
