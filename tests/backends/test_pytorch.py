@@ -236,8 +236,9 @@ def flip_a_weight(path):
 def test_a_damaged_file_fails_the_load(tmp_path, damage, message):
     source = "def forward(self, x): return x * self.weights"
     damage(path := write_script(tmp_path, "m", source, signature(), weights=torch.full([9], 7.0)))
-    with pytest.raises(InferenceError, match=f"cannot load {path}.*{re.escape(message)}"):
+    with pytest.raises(InferenceError, match=f"cannot load {path}.*{re.escape(message)}") as caught:
         Runtime(tmp_path, in_process=True)
+    assert "Traceback" not in str(caught.value)
 
 
 def test_the_file_can_have_another_name(tmp_path, open_runtime):

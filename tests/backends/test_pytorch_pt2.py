@@ -158,6 +158,14 @@ def test_fixed_shapes_scalars_and_constants_need_no_config(tmp_path, open_runtim
     assert listed(result) == {"OUTPUT__0": [15, 25], "OUTPUT__1": [3]}
 
 
+@pytest.mark.parametrize("layer", [torch.nn.Dropout(), torch.nn.BatchNorm1d(3)])
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_export_in_training_mode_is_warned_of(tmp_path, open_runtime, caplog, layer, trains):
+    write_exported(tmp_path, "m", torch.export.export(layer.train(trains), (torch.ones(2, 3),)))
+    open_runtime(tmp_path, in_process=True).close()
+    assert caplog.text.count("call eval() on the module") == trains
+
+
 def test_a_nested_argument_goes_by_its_path(tmp_path, open_runtime):
     example = {"a": torch.ones(1), "b": [torch.ones(1)]}
     program = export(lambda _, given: given["a"] - given["b"][0], example)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import enum
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import triton_python_backend_utils as pb_utils
@@ -23,15 +22,22 @@ class Form(enum.Enum):
     EXPORTED_BEFORE_2_8 = "/serialized_exported_program.json"
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Whatever goes wrong is put down to that file."""
-    try:
-        yield
-    except pb_utils.TritonModelException:
-        raise
-    except Exception as error:  # PyTorch's errors have no common base
-        raise cannot_load("PyTorch", path, str(error).strip() or repr(error)) from None
+@dataclass(frozen=True)
+class FileAtFault:
+    """Whatever goes wrong inside is put down to that file.
+
+    With `contextmanager`, the error would have a frame that is not ours, and so show a traceback.
+    """
+
+    path: Path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _frames: object) -> None:
+        # PyTorch's errors have no common base.
+        if isinstance(error, Exception) and not isinstance(error, pb_utils.TritonModelException):
+            raise cannot_load("PyTorch", self.path, str(error).strip() or repr(error)) from None
 
 
 def form_of(path: Path) -> Form:

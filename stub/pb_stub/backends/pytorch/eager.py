@@ -30,7 +30,7 @@ _COMPILE_OPTIONS = "TORCH_COMPILE_OPTIONAL_PARAMETERS"
 def load(config: Config, path: Path, device: torch.device | None) -> TorchProgram:
     module = _choose_class(_import(path), path)()
     if (weights := path.with_suffix(".pt")).exists() or weights.is_symlink():
-        with archives.reading(weights):
+        with archives.FileAtFault(weights):
             if zipfile.is_zipfile(weights):  # older ones are bare pickles
                 archives.verify(weights)
             module.load_state_dict(torch.load(weights, map_location=CPU, weights_only=True))

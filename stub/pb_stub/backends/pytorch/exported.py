@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
+import triton_python_backend_utils as pb_utils
 from pb_stub.backends.pytorch import naming, pt2
 from pb_stub.backends.pytorch.options import CPU
 
 
 class ExportedFile(pt2.Pt2File):
     def __init__(self, path: Path, device: torch.device | None) -> None:
-        with path.open("rb") as file:  # given a path, PyTorch insists on its suffix
-            program = torch.export.load(file)
+        program = _read(path)
         if device is not None:
             program = move_to_device_pass(program, device)
         signature, self._in_spec = program.graph_signature, program.call_spec.in_spec
@@ -43,6 +44,14 @@ class ExportedFile(pt2.Pt2File):
         self._module = program.module()
         self.may_write = any(map(_may_write, self._module.graph.nodes))
 
+    def warn_of_training(self, path: Path) -> None:
+        """The mode is fixed in the file, so `eval` cannot be applied as it is to TorchScript."""
+        if node := next(filter(_trains, self._module.graph.nodes), None):
+            pb_utils.Logger.log_warn(
+                f"{path} runs {node.target} in training mode, so its answers may be random or"
+                " depend on their batch; call eval() on the module before you export it"
+            )
+
     def _describe(self, example: Any) -> pt2.TensorSpec | None:
         if not isinstance(example, torch.Tensor):
             return None
@@ -60,6 +69,35 @@ class ExportedFile(pt2.Pt2File):
             flat[index] = tensor
         args, kwargs = pytree.tree_unflatten(flat, self._in_spec)
         return list(pytree.tree_leaves(self._module(*args, **kwargs)))
+
+
+def _read(path: Path) -> Any:
+    """PyTorch only logs why it cannot read a file, and then fails at reading it as an older one."""
+    causes: list[BaseException] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return True
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(note)
+    try:
+        with path.open("rb") as file:  # given a path, PyTorch insists on its suffix
+            return torch.export.load(file)
+    except RuntimeError as error:
+        cause = causes[0] if causes else error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ValueError(str(cause)) from None
+    finally:
+        logger.removeFilter(note)
+
+
+def _trains(node: Any) -> bool:
+    names = (each.name for each in getattr(getattr(node.target, "_schema", None), "arguments", ()))
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return given.get("train") is True or given.get("training") is True
 
 
 def _may_write(node: Any) -> bool:

@@ -51,7 +51,7 @@ def _call_with_arguments(
     for name, entry in naming.entries(config, "input").items():
         argument = arguments[places[name]]
         _check_input(config, entry, f"the argument '{argument.name}'", argument.type)
-    absent = {}
+    absent: dict[str, None] = {}
     for index, argument in enumerate(arguments):
         if not argument.has_default_value():
             absent[argument.name] = None

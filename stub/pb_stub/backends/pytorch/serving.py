@@ -10,7 +10,7 @@ import torch
 import triton_python_backend_utils as pb_utils
 from pb_stub.backends.batches import BatchRunner, describe_failure
 from pb_stub.backends.loading import model_path
-from pb_stub.backends.pytorch import archives, eager, options, pt2, script
+from pb_stub.backends.pytorch import archives, eager, operators, options, pt2, script
 from pb_stub.backends.pytorch.archives import Form
 from pb_stub.backends.pytorch.arrays import TorchArrays
 from pb_stub.backends.pytorch.compiled import CompiledFile
@@ -23,8 +23,9 @@ from triton_python_backend_utils import TritonError
 def complete(config: Config) -> None:
     path = model_path(config)
     if not is_complete(config) and path.suffix != ".py":
-        with archives.reading(path):
+        with archives.FileAtFault(path):
             if (form := archives.form_of(path)) is not Form.SCRIPT:
+                operators.register(path)
                 # Only a compiled package has to be opened on its own device.
                 device = None if form is Form.COMPILED else options.CPU
                 pt2.complete(config, _open_pt2(config, path, form, device))
@@ -54,12 +55,16 @@ def _load(config: Config, path: Path, device: torch.device | None) -> TorchProgr
     if path.suffix == ".py":
         _require_tensors(config, path)
         return eager.load(config, path, device)  # an error in the file needs its traceback
-    with archives.reading(path):
+    with archives.FileAtFault(path):
         form = archives.form_of(path)
         _require_tensors(config, path)
+        operators.register(path)
         if form is Form.SCRIPT:
             return script.load(config, path, device)
-        return pt2.load(config, _open_pt2(config, path, form, device))
+        file = _open_pt2(config, path, form, device)
+        if isinstance(file, ExportedFile):
+            file.warn_of_training(path)
+        return pt2.load(config, file)
 
 
 def _open_pt2(config: Config, path: Path, form: Form, device: torch.device | None) -> pt2.Pt2File:
