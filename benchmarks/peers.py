@@ -1,19 +1,18 @@
-"""What pb-runtime is measured against: a copy, a pipe, and a real Triton."""
+"""What pb-runtime is measured against: a copy, a pipe, a real Triton, and Mosec."""
 
+import importlib.util
 import multiprocessing
 import os
 import shlex
-import socket
-import subprocess
-import tempfile
-import time
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Round, echoing
+from benchmarks.harness import MODELS, Round, echoing
+from benchmarks.servers import Server, listening, spare_ports
 
 
 def copying(array: np.ndarray, calls: int) -> Round:
@@ -60,32 +59,23 @@ def triton(repository: Path) -> Iterator[str | None]:
     if not command:
         yield None
         return
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        host, port = spare.getsockname()
+    port = spare_ports("grpc")["grpc"]
     flags = [
         f"--model-repository={repository}",
-        f"--grpc-address={host}",
-        f"--grpc-port={port}",
-        "--allow-http=false",
-        "--allow-metrics=false",
-        "--exit-timeout-secs=5",
+        *("--grpc-address=127.0.0.1", f"--grpc-port={port}"),
+        *("--allow-http=false", "--allow-metrics=false", "--exit-timeout-secs=5"),
     ]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen([*shlex.split(command), *flags], stdout=log, stderr=log) as server,
-    ):
-        try:
-            while not _listens(host, port):  # Triton listens once its models are loaded
-                if server.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"Triton did not start:\n{log.read()}")
-                time.sleep(0.005)
-            yield f"{host}:{port}"
-        finally:
-            server.terminate()
+    with listening([*shlex.split(command), *flags], [port]):
+        yield f"127.0.0.1:{port}"
 
 
-def _listens(host: str, port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((host, port)) == 0
+@contextmanager
+def mosec() -> Iterator[Server | None]:
+    """A batched echo in Mosec, if that is installed."""
+    if importlib.util.find_spec("mosec") is None:
+        yield None
+        return
+    ports = spare_ports("http")
+    flags = ["--address=127.0.0.1", f"--port={ports['http']}", "--log-level=error"]
+    with listening([sys.executable, str(MODELS / "mosec_echo.py"), *flags], ports.values()) as pid:
+        yield Server(pid, ports, "echo")

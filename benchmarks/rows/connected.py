@@ -30,6 +30,7 @@ from benchmarks.harness import (
     times_at_most,
 )
 from benchmarks.rows import served
+from benchmarks.servers import ROUNDS, SERVE, serving
 
 RECIPES = Path(__file__).parents[2] / "examples/recipes"
 WORKERS = 4
@@ -39,9 +40,9 @@ WORKERS = 4
 def connected(repository: Path, model: str):
     """A connection, and its socket's path."""
     with tempfile.TemporaryDirectory() as folder:
-        serve = [sys.executable, "-m", "pb_runtime", "serve", f"--listen={folder}/pb.sock"]
+        serve = [*SERVE, f"--listen={folder}/pb.sock"]
         with (
-            served.serving(serve, repository, model),
+            serving(serve, repository, model),
             pb_runtime.connect(f"{folder}/pb.sock") as it,
         ):
             yield it, f"{folder}/pb.sock"
@@ -119,5 +120,5 @@ def _beside_triton(ours, load: served.Load):
     with served.triton_round(load) as theirs:
         if theirs is None:
             return interleave(ours)[0], None
-        runs = [(*interleave(ours, rounds=2), theirs()) for _ in range(served.ROUNDS)]
+        runs = [(*interleave(ours, rounds=2), theirs()) for _ in range(ROUNDS)]
     return tuple(statistics.median_low(side) for side in zip(*runs, strict=True))

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from benchmarks.harness import MODELS, SMALL, duration, interleave, payload, row, times_at_most
-from benchmarks.rows.served import serving
+from benchmarks.servers import serving
 
 RELEASE = "2bbead3"
 CALLS, ROUNDS, STARTS = 300, 10, 9
