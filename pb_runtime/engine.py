@@ -103,8 +103,6 @@ class Engine(Door):
 
     def start(self, request: Request, timeout: float | None = None, gathers: bool = False) -> Call:
         call = Call(self._reactor, request, self._calls)
-        if request.is_decoupled:
-            call.window = Window(request, self.arena.limit)
         with self._reactor.lock:
             if self._refusal:
                 raise InferenceError(self._refusal, Code.UNAVAILABLE)
@@ -113,6 +111,8 @@ class Engine(Door):
                 request.after_turn = self._loops.after_turn if gathers else None
                 self._catalog.submit(request)
                 request.after_turn = None  # if it is submitted again, that is from elsewhere
+                if request.is_decoupled:  # unless its model has said that it answers once
+                    call.window = Window(request, self.arena.limit)
                 if timeout is not None and not call.ready:
                     call.limit(timeout)
             except InferenceError as error:

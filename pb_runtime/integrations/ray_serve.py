@@ -24,7 +24,7 @@ except ImportError as error:
     ) from error
 
 from pb_runtime.server.core import Core
-from pb_runtime.server.http.app import HttpApp
+from pb_runtime.server.http.asgi import HttpApp
 from pb_runtime.server.settings import Settings
 
 __all__ = ["deployment"]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pb_runtime.client import Connection
     from pb_runtime.runtime import Runtime
-    from pb_runtime.server.http.exchange import App
+    from pb_runtime.server.http.asgi import App
 
 __all__ = ["create_app"]
 
@@ -37,7 +37,7 @@ def create_app(
     """
     require_extra()
     from pb_runtime.server.core import Core
-    from pb_runtime.server.http.app import HttpApp
+    from pb_runtime.server.http.asgi import HttpApp
     from pb_runtime.server.settings import Settings
 
     settings = Settings(
@@ -51,10 +51,11 @@ def create_app(
     core = Core(runtime._engine, settings, owner=runtime)
     if not metrics:
         return HttpApp(core)
-    from pb_runtime.server.metrics import MetricSettings, metrics_app
+    from pb_runtime.server.http.routes import Routes
+    from pb_runtime.server.metrics import MetricSettings, metrics_route
 
     everything = MetricSettings(summary_latencies=True, histogram_latencies=True)
-    return metrics_app(core, everything, HttpApp(core))
+    return HttpApp(core, metrics_route(core, everything, Routes(core).serve))
 
 
 def require_extra(*also: str) -> None:

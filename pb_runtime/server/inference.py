@@ -26,6 +26,14 @@ from pb_runtime.wire.parameters import encode_parameters
 from pb_runtime.wire.tensor import INLINE_LIMIT, WireTensor
 
 
+def at_hand(spec: Input) -> WireTensor | None:
+    """The tensor of a small input that the request's head holds. It spares that one a `fetch`."""
+    name, dtype, shape, nbytes, data, _ = spec
+    if type(data) is bytes and nbytes <= INLINE_LIMIT:
+        return WireTensor(name, dtype, shape, nbytes, data)
+    return None
+
+
 async def fetch(core: Core, spec: Input) -> WireTensor:
     """The tensor of an input that the request's head holds, or that lies in a region."""
     name, dtype, shape, nbytes, data, place = spec
@@ -37,9 +45,7 @@ async def fetch(core: Core, spec: Input) -> WireTensor:
         return await copied(nbytes, partial(region.read, arena, spec, place.offset))
     assert data is not None
     if isinstance(data, bytes):
-        if nbytes > INLINE_LIMIT:
-            return await copied(nbytes, partial(from_bytes, arena, name, dtype, shape, data))
-        return WireTensor(name, dtype, shape, nbytes, data)
+        return await copied(nbytes, partial(from_bytes, arena, name, dtype, shape, data))
     return await _from_pieces(arena, spec, data)
 
 
@@ -76,16 +82,20 @@ def forwarded(
     return encode_parameters(json.loads(plan.parameters or "{}") | parameters)
 
 
-async def make_request(
-    plan: RequestPlan, model: str, version: int, tensors: list[WireTensor]
-) -> Request:
+async def check_all_strings(tensors: list[WireTensor]) -> None:
+    """For the tensors of a plan that `has_strings`."""
     for tensor in tensors:
         if tensor.dtype == "BYTES":
             if len(tensors) > MANY:
                 await pause()
             await check_strings(tensor)
+
+
+def make_request(
+    plan: RequestPlan, model: str, version: int, tensors: list[WireTensor], request_id: str
+) -> Request:
     request = Request(model, tensors, plan.output_names, 0, 0, version, plan.timeout, plan.flags)
-    request.request_id = plan.request_id
+    request.request_id = request_id
     request.correlation_id = plan.correlation_id
     request.priority = plan.priority
     request.parameters = plan.parameters

@@ -8,16 +8,16 @@ from functools import partial
 from pb_runtime.server.core import Core
 from pb_runtime.server.crowding import Crowd
 from pb_runtime.server.http.connection import HttpConnection
-from pb_runtime.server.http.exchange import App
+from pb_runtime.server.http.exchange import Serve
 from pb_runtime.server.ports import Address, Port
 
 _READ_BYTES = 256 << 10
 
 
 def http_port(
-    core: Core, app: App, address: Address, crowd: Crowd, tls: ssl.SSLContext | None = None
+    core: Core, serve: Serve, address: Address, crowd: Crowd, tls: ssl.SSLContext | None = None
 ) -> Port:
-    return Port(address, partial(HttpConnection, app, core), crowd, tls)
+    return Port(address, partial(HttpConnection, serve, core), crowd, tls)
 
 
 def grpc_port(core: Core, address: Address, crowd: Crowd, tls: ssl.SSLContext | None) -> Port:

@@ -54,21 +54,22 @@ class Output(NamedTuple):
     place: Place | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class RequestPlan:
     inputs: tuple[Input, ...]
     input_bytes: int
-    outputs: dict[str, Output]  # empty for all of them
-    output_names: tuple[str, ...]
-    reworked: tuple[Output, ...]  # those that are classified, or go to a region
-    binary_output: bool
-    empty_final_response: bool
+    has_strings: bool
     request_id: str
-    correlation_id: int | str
-    flags: int
-    priority: int
-    timeout: int  # microseconds
-    parameters: str  # the model's own, as a JSON object
+    outputs: dict[str, Output]  # empty for all of them
+    output_names: tuple[str, ...] = ()
+    reworked: tuple[Output, ...] = ()  # those that are classified, or go to a region
+    binary_output: bool = False
+    empty_final_response: bool = False
+    correlation_id: int | str = 0
+    flags: int = 0
+    priority: int = 0
+    timeout: int = 0  # microseconds
+    parameters: str = ""  # the model's own, as a JSON object
 
 
 def make_plan(
@@ -79,24 +80,33 @@ def make_plan(
     written: str = "",
 ) -> RequestPlan:
     """`written` has the model's own parameters as JSON, if `parameters` does not."""
+    size, has_strings = 0, False
+    for each in inputs:
+        size += each.nbytes
+        has_strings |= each.dtype == "BYTES"
+    plan = RequestPlan(tuple(inputs), size, has_strings, request_id, {})
+    if outputs:
+        plan.outputs = {output.name: output for output in outputs}
+        plan.output_names = tuple([output.name for output in outputs])
+        plan.reworked = tuple([output for output in outputs if output.classes or output.place])
     own = own_parameters(parameters) if parameters else ""
+    plan.parameters = written or own
+    if not RESERVED.isdisjoint(parameters):
+        _apply_reserved(plan, parameters)
+    return plan
+
+
+def _apply_reserved(plan: RequestPlan, parameters: Fields) -> None:
+    plan.binary_output = switch(parameters, "binary_data_output")
+    plan.empty_final_response = switch(parameters, "triton_enable_empty_final_response")
     sequence = parameters.get("sequence_id")
-    return RequestPlan(
-        tuple(inputs),
-        sum(each.nbytes for each in inputs),
-        {output.name: output for output in outputs},
-        tuple(output.name for output in outputs),
-        tuple(output for output in outputs if output.classes or output.place),
-        switch(parameters, "binary_data_output"),
-        switch(parameters, "triton_enable_empty_final_response"),
-        request_id,
-        sequence if isinstance(sequence, str) else whole(parameters, "sequence_id"),
-        SEQUENCE_START * switch(parameters, "sequence_start")
-        | SEQUENCE_END * switch(parameters, "sequence_end"),
-        whole(parameters, "priority"),
-        whole(parameters, "timeout"),
-        written or own,
+    plan.correlation_id = (
+        sequence if isinstance(sequence, str) else whole(parameters, "sequence_id")
     )
+    plan.flags = SEQUENCE_START * switch(parameters, "sequence_start")
+    plan.flags |= SEQUENCE_END * switch(parameters, "sequence_end")
+    plan.priority = whole(parameters, "priority")
+    plan.timeout = whole(parameters, "timeout")
 
 
 def own_parameters(parameters: Fields) -> str:

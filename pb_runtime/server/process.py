@@ -27,11 +27,11 @@ from pb_runtime.options import Options
 from pb_runtime.server.core import Core, in_thread, outcome
 from pb_runtime.server.crowding import Crowd, raise_descriptor_limit
 from pb_runtime.server.heap import keep_while_busy, trim_when_idle
-from pb_runtime.server.http.app import HttpApp
-from pb_runtime.server.http.exchange import App
+from pb_runtime.server.http.exchange import Serve
+from pb_runtime.server.http.routes import Routes
 from pb_runtime.server.listeners import grpc_port, http_port
 from pb_runtime.server.logs import Logs
-from pb_runtime.server.metrics import MetricSettings, metrics_app
+from pb_runtime.server.metrics import MetricSettings, metrics_route
 from pb_runtime.server.ports import Address, Port
 from pb_runtime.server.refusals import log, text_of
 from pb_runtime.server.settings import Settings
@@ -144,11 +144,11 @@ class _Process:
         if launch.grpc:
             ports["GRPCInferenceService"] = grpc_port(core, launch.grpc, crowd, launch.grpc_tls)
         if launch.http:
-            app: App = HttpApp(core)
-            ports["HTTPService"] = http_port(core, app, launch.http, crowd, launch.http_tls)
+            serve: Serve = Routes(core).serve
+            ports["HTTPService"] = http_port(core, serve, launch.http, crowd, launch.http_tls)
         if launch.metrics:
-            app = metrics_app(core, launch.metric_settings)
-            ports["Metrics Service"] = http_port(core, app, launch.metrics, crowd)
+            serve = metrics_route(core, launch.metric_settings)
+            ports["Metrics Service"] = http_port(core, serve, launch.metrics, crowd)
         return ports
 
     async def _load(self) -> None:

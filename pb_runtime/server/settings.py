@@ -53,5 +53,3 @@ class Settings:
     grpc: Access = Access()
     keepalive: KeepaliveSettings = KeepaliveSettings()
     grpc_compression_level: int = 0  # zlib's, for replies; 0 for none
-    # ASGI promises `bytes` to servers and middleware. Our own connections also take a view.
-    sends_views: bool = False

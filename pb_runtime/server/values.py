@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -37,10 +37,10 @@ _FORMATS = {
     "FP32": "f",
     "FP64": "d",
 }
-_layout = lru_cache(256)(struct.Struct)
 _MOST_STRINGS = 8192  # that are walked in one step
-_INTEGERS: set[type] = {int}
 _TYPES: dict[str, set[type]] = {
+    **{name: {int} for name in _FORMATS},
+    "BF16": set(),
     "BOOL": {bool},
     "BYTES": {str, bytes},
     **{name: {int, float} for name in ("FP16", "FP32", "FP64")},
@@ -49,8 +49,10 @@ _TYPES: dict[str, set[type]] = {
 
 def listed_input(name: str, dtype: str, shape: Shape, values: list[Any]) -> Input:
     """`values` is flat or nested, in row-major order."""
-    values, nesting = flatten(name, dtype, values)
-    check_nesting(name, shape, nesting)
+    is_flat = 0 < len(values) == math.prod(shape) and _TYPES[dtype].issuperset(map(type, values))
+    if not is_flat:
+        values, nesting = flatten(name, dtype, values)
+        check_nesting(name, shape, nesting)
     data = pack(name, dtype, values)
     return Input(name, dtype, shape, len(data), data)
 
@@ -67,7 +69,7 @@ def flatten(name: str, dtype: str, values: list[Any]) -> tuple[list[Any], list[i
         nesting += lengths
         values = list(chain.from_iterable(values))
         types = set(map(type, values))
-    if wrong := types - _TYPES.get(dtype, _INTEGERS):
+    if wrong := types - _TYPES[dtype]:
         raise cannot_hold(name, dtype, next(value for value in values if type(value) in wrong))
     return values, nesting
 
@@ -101,10 +103,23 @@ def pack(name: str, dtype: str, values: list[Any]) -> bytes:
         return strings.serialize(np.fromiter(values, object, len(values)))
     try:
         # Unlike `struct.pack`, this copies the list only once to make its arguments.
-        return _layout(f"<{len(values)}{_FORMATS[dtype]}").pack(*values)
+        return _layout(dtype, len(values)).pack(*values)
     except (struct.error, OverflowError) as error:
         message = f"input '{brief(name)}' has a value out of range for {dtype}: {error}"
         raise invalid(message) from None
+
+
+def unpack(tensor: WireTensor) -> Sequence[Any]:
+    """The values of a short numeric tensor. For few of them, NumPy's overhead is the larger."""
+    if tensor.dtype == "BF16":
+        values: list[float] = widened(numbers_of(tensor), "BF16").tolist()
+        return values
+    return _layout(tensor.dtype, math.prod(tensor.shape)).unpack(tensor.buffer())
+
+
+@lru_cache(1024)
+def _layout(dtype: str, count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}{_FORMATS[dtype]}")
 
 
 async def check_strings(tensor: WireTensor) -> None:

@@ -15,7 +15,7 @@ from fastapi.middleware.gzip import GZipMiddleware
 from pb_runtime import Runtime, connect
 from pb_runtime.server import create_app
 from pb_runtime.server.core import Core
-from pb_runtime.server.http.app import HttpApp
+from pb_runtime.server.http.asgi import HttpApp
 from pb_runtime.server.settings import Settings
 from server import models
 from serving import PATIENCE, refused, tensors

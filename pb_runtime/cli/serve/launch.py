@@ -173,7 +173,6 @@ def _settings(flags: Namespace, addresses: list[Address]) -> Settings:
         grpc=_access(flags, "grpc-header-forward-pattern", "grpc-restricted-protocol"),
         keepalive=_keepalive(flags),
         grpc_compression_level=COMPRESSION_LEVELS[flags.grpc_infer_response_compression_level],
-        sends_views=True,
         **{key: value for key, value in limits.items() if value is not None},
     )
 

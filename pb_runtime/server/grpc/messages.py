@@ -17,7 +17,7 @@ from pb_runtime.server.grpc import fields
 from pb_runtime.server.grpc.inbox import Message
 from pb_runtime.server.grpc.plans import malformed, plan_of
 from pb_runtime.server.grpc.schema import Varying
-from pb_runtime.server.inference import fetch, make_request
+from pb_runtime.server.inference import at_hand, check_all_strings, fetch, make_request
 from pb_runtime.server.plan import RequestPlan
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.steps import MANY, pause
@@ -53,10 +53,10 @@ class InferReader:
                 tensors.append(tensor := raws.pop())
                 tensor.name, tensor.dtype, tensor.shape = spec.name, spec.dtype, spec.shape
             else:
-                tensors.append(await fetch(core, spec))
-        request = await make_request(plan, model, version, tensors)
-        request.request_id = self.request_id
-        return plan, request
+                tensors.append(at_hand(spec) or await fetch(core, spec))
+        if plan.has_strings:
+            await check_all_strings(tensors)
+        return plan, make_request(plan, model, version, tensors, self.request_id)
 
     async def _split(self, core: Core, message: Message) -> tuple[bytearray, list[WireTensor]]:
         """The fields that are to be parsed, and the raw contents as tensors with no layout yet."""

@@ -27,24 +27,37 @@ _MOST_AT_ONCE = 1 << 20  # of a chunk, since some ASGI servers give a whole body
 
 
 class Body:
-    __slots__ = ("_ahead", "_at", "_chunk", "_chunks", "_more", "_receive", "_timer", "core")
+    __slots__ = (
+        "_ahead",
+        "_at",
+        "_chunk",
+        "_chunks",
+        "_more",
+        "_receive",
+        "_timer",
+        "core",
+        "size",
+    )
 
     _timer: asyncio.TimerHandle | None
 
-    def __init__(self, core: Core, receive: Receive) -> None:
+    def __init__(self, core: Core, receive: Receive, whole: bytes | None) -> None:
         self.core = core
+        self.size = 0 if whole is None else len(whole)  # if it has come with its head
         self._receive = receive
-        self._chunk = b""
+        self._chunk = whole or b""
         self._at = 0  # within the chunk
         self._ahead: deque[bytes] | None = None  # the chunks that have come after it
         self._chunks = 0
-        self._more = True
+        self._more = whole is None
 
     async def open(self, size: int | None, encoding: bytes, binary_from: int | None) -> int:
         """Returns the size, once any compression is undone.
 
         `size` is the declared one. Without `binary_from`, all of the body is JSON.
         """
+        if not self._more:
+            return self.size
         settings = self.core.settings
         if size is not None and size > settings.max_input_size:
             raise _too_large(settings.max_input_size)

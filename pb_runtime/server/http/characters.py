@@ -27,8 +27,8 @@ class Characters(Strings):
 
     __slots__ = ("_cuts", "_sizes", "is_last")
 
-    def __init__(self) -> None:
-        self.is_last = False  # after the last response, no character can be finished
+    def __init__(self, is_last: bool = False) -> None:
+        self.is_last = is_last  # after the last response, no character can be finished
         self._cuts: dict[tuple[str, int], _Cut] = {}  # by output and index
         self._sizes: dict[str, int] = {}
 

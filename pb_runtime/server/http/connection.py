@@ -1,4 +1,4 @@
-"""One client's HTTP/1.1 connection, which drives our ASGI apps and no others.
+"""One client's HTTP/1.1 connection, which is the `Requester` of each of its exchanges.
 
 A general ASGI server spends more on a small request than the runtime does. Here
 one task serves a connection's requests in turn, a body is passed on as the socket
@@ -13,12 +13,20 @@ from collections import deque
 from time import time
 from typing import cast
 
+from pb_runtime.calls import Call
 from pb_runtime.errors import InferenceError
 from pb_runtime.server.core import Core
 from pb_runtime.server.crowding import traffic_of
 from pb_runtime.server.http import heads
 from pb_runtime.server.http.body import Message
-from pb_runtime.server.http.exchange import JSON, App, error_json
+from pb_runtime.server.http.exchange import (
+    GRACE_SECONDS,
+    JSON,
+    Headers,
+    HttpExchange,
+    Serve,
+    error_json,
+)
 from pb_runtime.server.refusals import LIMITS, HeadersTooLarge, invalid, log
 
 _MOST_UNREAD = 4  # reads of the socket, of up to 256 KiB each
@@ -28,15 +36,18 @@ _LINGER_SECONDS = 5.0
 _BRIEF_LINGER_SECONDS = 0.1  # when its descriptor is needed
 _PROBE = re.compile(rb"(GET|HEAD) /(v2/health/\w+|metrics) ").match
 _LOOK_SECONDS = 0.1
+_END_SIZE = len(heads.END)
+_WHOLE_REPLY = b"%b\r\ncontent-length: %d\r\n\r\n%b"
 
 
 class HttpConnection(asyncio.Protocol):
-    ended: asyncio.Task[None]  # once the socket has closed and the app has returned
+    ended: asyncio.Task[None]  # once the socket has closed and the handler has returned
     transport: asyncio.Transport
+    takes_views = True
     _head: heads.Head
 
-    def __init__(self, app: App, core: Core) -> None:
-        self._app = app
+    def __init__(self, handle: Serve, core: Core) -> None:
+        self._handle = handle
         self._core = core
         self._turned_away = ""
         self._loop = asyncio.get_running_loop()
@@ -44,6 +55,8 @@ class HttpConnection(asyncio.Protocol):
         self._arrival: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None  # while the client is behind
         self._lost = asyncio.Event()
+        self._is_paused = False
+        self._watched: Call | None = None
         self.is_idle = self._keep_alive = True
         # The request's body.
         self._more = self._owes_continue = False
@@ -102,6 +115,7 @@ class HttpConnection(asyncio.Protocol):
             _resolve(self._arrival)
             self._arrival = None
         elif len(self._unread) >= _MOST_UNREAD:
+            self._is_paused = True
             self.transport.pause_reading()
 
     def pause_writing(self) -> None:
@@ -116,6 +130,8 @@ class HttpConnection(asyncio.Protocol):
         self._unread.clear()
         _resolve(self._arrival)
         self.resume_writing()
+        if self._watched is not None:
+            self.watch(self._watched)
 
     # Requests.
 
@@ -136,14 +152,14 @@ class HttpConnection(asyncio.Protocol):
                     continue
                 if (end := data.find(heads.END)) < 0:
                     end = (data := await self._gather_head(data)).index(heads.END)
-                self._begin(data, end + len(heads.END))
+                work = self._handle(self._begin(data, end + _END_SIZE))
                 del data  # or an idle connection would keep it
-                await self._app(self._head.scope, self._receive, self._send)
+                await work
                 if self._bad_chunk:
                     raise self._bad_chunk
                 # Closing on a client that is still sending would cost it the reply.
                 while self._more and not self._owes_continue:
-                    await self._receive()
+                    await self.receive()
                 self.is_idle = True
             if self._more or self._bad_chunk:  # the client may be sending all the same
                 await self._linger()
@@ -170,9 +186,14 @@ class HttpConnection(asyncio.Protocol):
         arrival = self._arrival = self._loop.create_future()
         if self._lost.is_set():
             arrival.set_result(None)
-        else:
-            self.transport.resume_reading()
+        elif self._is_paused:
+            self._resume()
         return arrival
+
+    def _resume(self) -> None:
+        if self._is_paused and not (self._unread or self.transport.is_closing()):
+            self._is_paused = False
+            self.transport.resume_reading()
 
     async def _gather_head(self, data: bytes) -> bytes:
         """Parses as it goes, to refuse at once what is not HTTP and may never end."""
@@ -188,24 +209,27 @@ class HttpConnection(asyncio.Protocol):
             gathered += (data := self._unread.popleft())
         return bytes(gathered)
 
-    def _begin(self, data: bytes, end: int) -> None:
+    def _begin(self, data: bytes, end: int) -> HttpExchange:
         parse = heads.parse_cached if end <= heads.LONGEST_CACHED else heads.parse
-        _, size, keep_alive, self._owes_continue = self._head = parse(data[:end])
+        heading, _, size, keep_alive, self._owes_continue, is_plain = self._head = parse(data[:end])
+        self.is_idle, core = False, self._core
+        if self._turned_away or not keep_alive:
+            self._keep_alive = False
+        if is_plain and size == len(data) - end and size <= core.settings.max_input_size:
+            return HttpExchange(core, heading, self, data[end:])
         if end < len(data):
             self._unread.appendleft(data[end:])
-        self._keep_alive &= keep_alive and not self._turned_away
-        self.is_idle, self._more = False, True
-        self._left, self._received = size or 0, 0
+        self._more, self._left, self._received = True, size or 0, 0
         self._dechunker = heads.Dechunker() if size is None else None
+        return HttpExchange(core, heading, self, None)
 
     async def _refuse(
         self, status: int, error: InferenceError, linger_seconds: float = _LINGER_SECONDS
     ) -> None:
         body = error_json(error)
-        size = (b"content-length", b"%d" % len(body))
-        head, _ = heads.reply_head(status, False, "1.1", int(time()), JSON, size)
+        head = heads.reply_head(status, False, int(time()), JSON)
         if not self.transport.is_closing():
-            self.transport.write(head + body)
+            self.transport.write(_WHOLE_REPLY % (head, len(body), body))
         await self._linger(linger_seconds)
 
     async def _linger(self, seconds: float = _LINGER_SECONDS) -> None:
@@ -218,12 +242,21 @@ class HttpConnection(asyncio.Protocol):
             self._unread.clear()
             await self._arrive()
 
-    # What the app calls.
+    # What an exchange calls.
 
-    async def _receive(self) -> Message:
+    def watch(self, call: Call) -> None:
+        self._watched = call
+        if self._lost.is_set():
+            self._loop.call_later(GRACE_SECONDS, call.cancel, "the client disconnected")
+        elif self._is_paused:
+            self._resume()  # or its end would go unseen
+
+    def unwatch(self, call: Call) -> None:
+        self._watched = None
+
+    async def receive(self) -> Message:
         if not self._more:
-            if not (self._unread or self.transport.is_closing()):
-                self.transport.resume_reading()  # or its end would go unseen
+            self._resume()  # or its end would go unseen
             await self._lost.wait()
             return self._disconnect()
         if self._owes_continue and not self.transport.is_closing():
@@ -250,7 +283,7 @@ class HttpConnection(asyncio.Protocol):
         try:
             body = dechunker.decode(data)
         except heads.Malformed as error:
-            self._bad_chunk = error  # ASGI cannot tell the app why, so the refusal is ours
+            self._bad_chunk = error  # a message cannot tell the handler why, so the refusal is ours
             return self._disconnect()
         self._more = not dechunker.done
         self._keep_alive &= not dechunker.overrun
@@ -260,21 +293,31 @@ class HttpConnection(asyncio.Protocol):
         self._more = self._keep_alive = False
         return {"type": "http.disconnect"}
 
-    async def _send(self, message: Message) -> None:
+    def reply_at_once(self, status: int, headers: Headers, body: bytes) -> bool:
+        if self._drained or self._more or self._bad_chunk or self._head.heading.method == "HEAD":
+            return False
+        if not self.transport.is_closing():
+            head = heads.reply_head(status, self._keep_alive, int(time()), *headers)
+            self.transport.write(_WHOLE_REPLY % (head, len(body), body))
+        return True
+
+    async def send(self, message: Message) -> None:
         if "status" in message:
             if self._owes_continue:  # nobody knows whether the body will still come
                 self._keep_alive = False
-            version = self._head.scope["http_version"]
-            self._unsent_head, self._in_chunks = heads.reply_head(
-                message["status"], self._keep_alive, version, int(time()), *message["headers"]
-            )
+            headers = message["headers"]
+            self._in_chunks = self._head.version == "1.1" and b"content-length" not in dict(headers)
+            if self._in_chunks:
+                headers = [*headers, (b"transfer-encoding", b"chunked")]
+            head = heads.reply_head(message["status"], self._keep_alive, int(time()), *headers)
+            self._unsent_head = head + heads.END
             return
         if self._drained is not None:
             await self._drained
         if self._bad_chunk or self.transport.is_closing():
             return
         head, self._unsent_head, body = self._unsent_head, b"", message["body"]
-        if self._head.scope["method"] == "HEAD":
+        if self._head.heading.method == "HEAD":
             body = b""
         elif self._in_chunks:
             body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""

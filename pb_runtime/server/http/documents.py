@@ -44,16 +44,26 @@ async def read(text: bytes, most_depth: int, interpret: Callable[[Any], Awaitabl
             return await _read_long(Outline(text), most_depth, interpret)
         if len(text) > steps.SMALL:
             await steps.pause()
+        return await interpret(parse(text, most_depth))
+    except RecursionError:
+        raise _too_deep(most_depth) from None
+
+
+def parse(text: bytes, most_depth: int) -> Document:
+    """A JSON object, in one step."""
+    try:
         document = loads(text)
         if type(document) is not dict:
             raise _not_an_object(document)
         if len(text) > 2 * most_depth and text.count(b"[") + text.count(b"{") > most_depth:
             whole_elements(text, most_depth)
-        return await interpret(document)
     except RecursionError:
-        raise TooDeep(
-            f"the request's JSON is nested more than {most_depth} levels deep (--max-json-depth)"
-        ) from None
+        raise _too_deep(most_depth) from None
+    return document
+
+
+def _too_deep(most: int) -> Exception:
+    return TooDeep(f"the request's JSON is nested more than {most} levels deep (--max-json-depth)")
 
 
 async def _read_long(

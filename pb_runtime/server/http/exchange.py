@@ -1,4 +1,4 @@
-"""One HTTP request and its reply, over ASGI."""
+"""One HTTP request and its reply, be it on a connection of ours or in an ASGI server."""
 
 from __future__ import annotations
 
@@ -8,29 +8,30 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from time import monotonic_ns
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import orjson
 
 from pb_runtime.calls import Call
 from pb_runtime.errors import Code, InferenceError
-from pb_runtime.request import Request
+from pb_runtime.request import DONE, Request
 from pb_runtime.server.core import Core
 from pb_runtime.server.http import documents
-from pb_runtime.server.http.body import Body, Message, Receive
-from pb_runtime.server.http.disconnects import sweeper_of
+from pb_runtime.server.http.body import Body, Message
+from pb_runtime.server.http.heads import Heading
 from pb_runtime.server.inference import Inference, forwarded
 from pb_runtime.server.plan import RequestPlan, brief
 from pb_runtime.server.refusals import TooLarge, invalid, shown, text_of
-from pb_runtime.server.steps import pause
+from pb_runtime.server.steps import SMALL, pause
 from pb_runtime.server.traced import Traced, trace_request
 
 T = TypeVar("T")
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
+Serve = Callable[["HttpExchange"], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
+# A request is cancelled no sooner than this after its client has gone, so a quick one still runs.
+GRACE_SECONDS = 0.025
 
 _LARGEST_JOINED = 64 * 1024
 _LARGEST_SLICE = 1 << 20
@@ -44,26 +45,43 @@ _STATUS = {
 }
 
 
-class HttpExchange:
-    __slots__ = (
-        *("_came_ns", "_receive", "_scope", "_sweeper"),
-        *("body", "core", "headers", "send", "traced"),
-    )
+class Requester(Protocol):
+    """The client's side of an exchange. `receive` and `send` carry ASGI's messages."""
 
-    def __init__(self, core: Core, scope: Message, receive: Receive, send: Send) -> None:
+    takes_views: bool  # ASGI promises `bytes` to servers and middleware
+
+    def receive(self) -> Awaitable[Message]: ...
+
+    def send(self, message: Message) -> Awaitable[None]: ...
+
+    def reply_at_once(self, status: int, headers: Headers, body: bytes) -> bool:
+        """Send a whole small reply if that takes no waiting, and say whether it did."""
+
+    def watch(self, call: Call) -> None:
+        """Cancel `call` if the client disconnects before `unwatch`."""
+
+    def unwatch(self, call: Call) -> None: ...
+
+
+class HttpExchange:
+    __slots__ = ("_came_ns", "body", "core", "headers", "heading", "requester", "traced")
+
+    def __init__(
+        self, core: Core, heading: Heading, requester: Requester, whole_body: bytes | None
+    ) -> None:
+        """With `whole_body`, it has come, needs no decoding, and is within the limit."""
         self.core = core
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.body = Body(core, receive)
-        self.send = send
+        self.heading = heading
+        self.headers = heading.headers
+        self.requester = requester
+        self.body = Body(core, requester.receive, whole_body)
         self.traced: Traced | None = None
         self._came_ns = monotonic_ns()
-        self._scope = scope
-        self._receive = receive
 
     # The request.
 
     def open_body(self, binary_from: int | None = None) -> Awaitable[int]:
-        """As `Body.open`."""
+        """As `Body.open`. A caller that finds `body.size` set can do without."""
         size = size_in(b"content-length", self.headers.get(b"content-length"))
         encoding = self.headers.get(b"content-encoding", b"identity").lower()
         return self.body.open(size, encoding, binary_from)
@@ -71,6 +89,13 @@ class HttpExchange:
     async def document(self, *keys: str) -> documents.Document:
         """The body as a JSON object, of which the caller reads only these members."""
         return await self.interpret(partial(documents.picked, keys))
+
+    def small_document(self) -> documents.Document | None:
+        """The body as a JSON object, if it is small and has come. That spares it the coroutines."""
+        if not 0 < (size := self.body.size) <= SMALL:
+            return None
+        self.body.admit_json(size)
+        return documents.parse(self.body.take(size) or b"", self.core.settings.max_json_depth)
 
     async def interpret(self, reader: Callable[[Any], Awaitable[T]]) -> T:
         """As `documents.read`, for the whole body. An empty one counts as {}."""
@@ -96,7 +121,7 @@ class HttpExchange:
             del task, work  # its error refers to this frame, and that cycle would pin the body
 
     async def _disconnect(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
+        while (await self.requester.receive())["type"] != "http.disconnect":
             pass
 
     # The inference.
@@ -107,38 +132,33 @@ class HttpExchange:
         if pattern := self.core.settings.http.forward:
             request.parameters = forwarded(plan, pattern, self._named_headers(pattern))
         inference = Inference(self.core, plan, request, "HTTP end point", self.traced)
-        self._sweeper = sweeper_of(asyncio.get_running_loop())
-        self._sweeper.add(inference.call, self._close_on_disconnect)
+        self.requester.watch(inference.call)
         return inference
 
     def _named_headers(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:
         """A pattern that minds case sees each name as it was sent. Any other sees lower case."""
-        headers = self._scope["headers"]
-        if not pattern.flags & re.IGNORECASE and (names := self._scope.get("header_names")):
-            headers = zip(names, (value for _, value in headers), strict=True)
-        return ((name.decode("latin-1"), value) for name, value in headers)
+        for name, value in self.heading.as_sent:
+            yield (name.lower() if pattern.flags & re.IGNORECASE else name).decode("latin-1"), value
 
     def finish(self, call: Call) -> None:
-        self._sweeper.remove(call)
-        if not call.request.done:
+        self.requester.unwatch(call)
+        if call.request.state is not DONE:
             call.close()
-
-    async def _close_on_disconnect(self, call: Call) -> None:
-        await self._disconnect()
-        call.cancel("the client disconnected")
 
     # The reply.
 
     async def reply(
         self, status: int, headers: Headers, parts: Sequence[bytes | memoryview]
     ) -> None:
-        size = sum(map(len, parts))
+        size, requester = sum(map(len, parts)), self.requester
+        if size <= _LARGEST_JOINED and requester.reply_at_once(status, headers, b"".join(parts)):
+            return
         headers.append((b"content-length", b"%d" % size))
-        send = self.send
+        send = requester.send
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if size <= _LARGEST_JOINED:
             return await send({"type": "http.response.body", "body": b"".join(parts)})
-        if not self.core.settings.sends_views:
+        if not requester.takes_views:
             return await self.send_slices(parts, False)
         for part in parts[:-1]:
             await send({"type": "http.response.body", "body": part, "more_body": True})
@@ -146,13 +166,14 @@ class HttpExchange:
 
     async def send_slices(self, parts: Sequence[bytes | memoryview], more: bool) -> None:
         """For a server that copies what it is given, as each does to frame a stream."""
+        send = self.requester.send
         for view in [memoryview(part) for part in parts]:
             for at in range(0, len(view), _LARGEST_SLICE):
                 await pause()
                 body = bytes(view[at : at + _LARGEST_SLICE])
-                await self.send({"type": "http.response.body", "body": body, "more_body": True})
+                await send({"type": "http.response.body", "body": body, "more_body": True})
         if not more:
-            await self.send({"type": "http.response.body", "body": b""})
+            await send({"type": "http.response.body", "body": b""})
 
     async def reply_json(self, document: object) -> None:
         await self.reply(200, [JSON], [b"" if document is None else orjson.dumps(document)])

@@ -13,9 +13,9 @@ from pb_runtime.errors import InferenceError, MissingInput, restate
 from pb_runtime.server.http.characters import Characters
 from pb_runtime.server.http.documents import Document
 from pb_runtime.server.http.exchange import JSON, HttpExchange, error_json, status_of
-from pb_runtime.server.http.generate_plans import plan_for
+from pb_runtime.server.http.generate_plans import plan_for, plan_of_small
 from pb_runtime.server.http.replies import Omitted, filled, mark, values_of
-from pb_runtime.server.inference import Inference, fetch, make_request
+from pb_runtime.server.inference import Inference, at_hand, fetch, make_request
 from pb_runtime.server.plan import parse_version
 from pb_runtime.server.refusals import expected, shown
 from pb_runtime.server.steps import MANY, SMALL, SMALL_COPY, joined, pause
@@ -57,9 +57,7 @@ async def generate(exchange: HttpExchange, model: str, version: str) -> None:
             f" that generates various number of responses: '{model}' sent"
             f" {'more' if answers else 'none'}"
         )
-    characters = Characters()
-    characters.is_last = True
-    text, omitted = _encode(inference, answers[0], characters)
+    text, omitted = _encode(inference, answers[0], Characters(is_last=True))
     if omitted:
         size = sum(tensor.nbytes for tensor, _ in omitted)
         text = await exchange.unless_gone(size, filled(text, omitted))
@@ -69,7 +67,7 @@ async def generate(exchange: HttpExchange, model: str, version: str) -> None:
 async def generate_stream(exchange: HttpExchange, model: str, version: str) -> None:
     """The status is that of the first response. Each error, the first too, is an event."""
     inference = await _start(exchange, model, version)
-    call, send, wait = inference.call, exchange.send, exchange.core.engine.wait_async
+    call, send, wait = inference.call, exchange.requester.send, exchange.core.engine.wait_async
     try:
         await wait(call)
         response = await inference.take()
@@ -106,13 +104,17 @@ async def generate_stream(exchange: HttpExchange, model: str, version: str) -> N
 
 async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
     core = exchange.core
-    plan, model, keys = await exchange.interpret(partial(plan_for, core, name, version))
+    if (document := exchange.small_document()) is not None:
+        plan, model, keys = plan_of_small(core, name, version, document)
+    else:
+        plan, model, keys = await exchange.interpret(partial(plan_for, core, name, version))
     tensors: list[WireTensor] = []
     for spec in plan.inputs:
         if len(tensors) > MANY:
             await pause()
-        tensors.append(await fetch(core, spec))
-    request = await make_request(plan, name, parse_version(version) if version else -1, tensors)
+        tensors.append(at_hand(spec) or await fetch(core, spec))
+    number = parse_version(version) if version else -1
+    request = make_request(plan, name, number, tensors, plan.request_id)
     del tensors  # the request is their one owner
     request.is_decoupled = True
     try:
@@ -121,7 +123,7 @@ async def _start(exchange: HttpExchange, name: str, version: str) -> Inference:
         # A misspelt input is a parameter by now, so the refusal does not show it.
         hint = f" The model's inputs are {list(model.inputs)}"
         if keys:
-            hint += f", so {shown(keys)} were taken as parameters"
+            hint += f", so {shown(list(keys))} were taken as parameters"
         raise restate(error, f"{error.message}{hint}.") from None
 
 

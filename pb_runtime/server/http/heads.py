@@ -6,10 +6,11 @@ and again, so each one is parsed once, and what it gave is never changed.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import httptools
@@ -32,11 +33,22 @@ class TooLong(Malformed):
         super().__init__(f"the URL and headers of the request exceed {LONGEST} bytes")
 
 
+class Heading(NamedTuple):
+    """What a handler is told of a request, besides its body."""
+
+    method: str
+    path: str
+    headers: dict[bytes, bytes]  # by their names in lower case
+    as_sent: Sequence[tuple[bytes, bytes]]
+
+
 class Head(NamedTuple):
-    scope: dict[str, Any]  # ASGI's, as far as our apps read it
+    heading: Heading
+    version: str
     size: int | None  # of the body; None if it is chunked
     keep_alive: bool
     expects_continue: bool
+    is_plain: bool  # the body needs no decoding, and no invitation
 
 
 class HeadParser:
@@ -44,7 +56,7 @@ class HeadParser:
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._names: list[bytes] = []  # as they were sent
+        self._as_sent: list[tuple[bytes, bytes]] = []
         self._keep_alive = False
 
     def feed(self, data: bytes) -> None:
@@ -54,8 +66,9 @@ class HeadParser:
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.append((name.lower(), value.rstrip(b" \t")))
-        self._names.append(name)
+        value = value.rstrip(b" \t")
+        self._headers.append((name.lower(), value))
+        self._as_sent.append((name, value))
 
     def on_headers_complete(self) -> None:
         self._keep_alive = self._parser.should_keep_alive()
@@ -74,19 +87,14 @@ class HeadParser:
         codings = [value.lower() for name, value in self._headers if name == b"transfer-encoding"]
         if codings not in ([], [b"chunked"]):
             raise Malformed("the only Transfer-Encoding that is supported is chunked")
-        scope = {
-            "type": "http",
-            "http_version": version,
-            "method": method,
-            "path": path,
-            "headers": self._headers,
-            "header_names": self._names,  # not ASGI's, which has them only in lower case
-        }
+        size = headers.get(b"content-length", b"")
         return Head(
-            scope,
-            None if codings else int(headers.get(b"content-length", b"").lstrip(b"0") or 0),
+            Heading(method, path, headers, self._as_sent),
+            version,
+            None if codings else int(size.lstrip(b"0") or 0),
             self._keep_alive and version == "1.1",
             headers.get(b"expect", b"").lower() == b"100-continue" and version == "1.1",
+            0 < len(size) < 20 and b"content-encoding" not in headers and b"expect" not in headers,
         )
 
 
@@ -146,13 +154,11 @@ def _feed(parser: httptools.HttpRequestParser, data: bytes) -> None:
 
 @lru_cache(512)
 def reply_head(
-    status: int, keep_alive: bool, version: str, unix_time: int, *headers: tuple[bytes, bytes]
-) -> tuple[bytes, bool]:
-    """Also whether the body goes in chunks. No header holds a client's text."""
+    status: int, keep_alive: bool, unix_time: int, *headers: tuple[bytes, bytes]
+) -> bytes:
+    """Up to the line that says how long the body is. No header holds a client's text."""
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), *map(b": ".join, headers)]
     lines.append(b"date: " + formatdate(unix_time, usegmt=True).encode())
-    if chunked := version == "1.1" and b"content-length" not in dict(headers):
-        lines.append(b"transfer-encoding: chunked")
     if not keep_alive:
         lines.append(b"connection: close")
-    return b"\r\n".join(lines) + END, chunked
+    return b"\r\n".join(lines)

@@ -11,9 +11,9 @@ import orjson
 from pb_runtime.server.http import encodings
 from pb_runtime.server.http.documents import Document
 from pb_runtime.server.http.exchange import JSON, HttpExchange, size_in
-from pb_runtime.server.http.infer_plans import parse_cached, parse_head
+from pb_runtime.server.http.infer_plans import parse_cached, parse_head, parse_small
 from pb_runtime.server.http.replies import Omitted, Strings, filled, mark, values_of
-from pb_runtime.server.inference import Inference, fetch, make_request
+from pb_runtime.server.inference import Inference, at_hand, check_all_strings, fetch, make_request
 from pb_runtime.server.plan import (
     LONGEST_CACHED,
     Input,
@@ -44,9 +44,9 @@ _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)",(?=")').match
 async def infer(exchange: HttpExchange, model: str, version: str) -> None:
     core, body = exchange.core, exchange.body
     head_size = size_in(_HEAD_SIZE, exchange.headers.get(_HEAD_SIZE))
-    size = await exchange.open_body(head_size)
+    size = body.size or await exchange.open_body(head_size)
     number = parse_version(version) if version else -1
-    request_id = ""
+    request_id = own_id = ""
     if head_size == 0:
         plan, tensors = await _read_raw(exchange, core.model(model, number), size)
     else:
@@ -58,23 +58,25 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
             )
         body.admit_json(head_size)
         head = body.take(head_size) or await body.read(head_size)
-        if head_size <= LONGEST_CACHED:
+        if head_size <= SMALL:
             if found := _LEADING_ID(head):
                 request_id, head = found[1].decode(), b"{" + head[found.end() :]
-            plan, binary_size = parse_cached(model, head, core.settings.max_json_depth)
+            parse = parse_cached if head_size <= LONGEST_CACHED else parse_small
+            plan, binary_size, specs, own_id = parse(model, head, core.settings.max_json_depth)
         else:
             parsed = exchange.unless_gone(head_size, parse_head(core, model, number, head))
-            plan, binary_size = await parsed
+            plan, binary_size, specs, own_id = await parsed
             del head, parsed
         if binary_size != size - head_size:
             raise _wrong_size(model, binary_size, size - head_size)
         tensors = []
-        for spec in plan.inputs:
+        for spec in specs:
             if len(tensors) > MANY:
                 await pause()
             tensors.append(_take_input(exchange, spec) or await _read_input(exchange, spec))
-    request = await make_request(plan, model, number, tensors)
-    request.request_id = plan.request_id or request_id
+    if plan.has_strings:
+        await check_all_strings(tensors)
+    request = make_request(plan, model, number, tensors, own_id or request_id)
     del tensors  # the request is their one owner
     inference = exchange.start(plan, request)
     try:
@@ -98,10 +100,10 @@ async def infer(exchange: HttpExchange, model: str, version: str) -> None:
 
 
 def _take_input(exchange: HttpExchange, spec: Input) -> WireTensor | None:
-    """A small binary one, if all of it has come. That spares it a coroutine."""
+    """A small one, if all of it has come. That spares it a coroutine."""
     name, dtype, shape, nbytes, data, place = spec
     if data is not None or place is not None:
-        return None
+        return at_hand(spec)
     if nbytes <= INLINE_LIMIT and (data := exchange.body.take(nbytes)) is not None:
         return WireTensor(name, dtype, shape, nbytes, data)
     return None

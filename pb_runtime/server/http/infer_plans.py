@@ -1,19 +1,26 @@
-"""The plan of an `infer` request, from its JSON head."""
+"""The plan of an `infer` request, from its JSON head.
+
+A small head goes through two caches. The first knows it by its bytes, which repeat where tensors
+are binary. The second knows it without its id and values, and that part repeats in JSON too.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+import orjson
+
 from pb_runtime.server.core import Core
 from pb_runtime.server.http import documents
-from pb_runtime.server.http.documents import member, objects, picked
+from pb_runtime.server.http.documents import Document, member, objects, picked
 from pb_runtime.server.http.long_values import Packed
 from pb_runtime.server.http.outline import LongArray, LongObject, LongString, load, text_in
 from pb_runtime.server.parameters import Gathered
 from pb_runtime.server.plan import (
     CACHED_PLANS,
+    LONGEST_CACHED,
     TENSOR_PARAMETERS,
     Input,
     Output,
@@ -37,21 +44,60 @@ _OF_A_REQUEST = frozenset({"id", "parameters", "inputs", "outputs"})
 _OF_A_TENSOR = frozenset({"name", "datatype", "shape", "parameters", "data"})
 
 
-def parse_head(
-    core: Core, model: str, version: int, head: bytes
-) -> Awaitable[tuple[RequestPlan, int]]:
-    """A plan, and how many bytes must follow its head."""
-    plan = partial(_plan, model, partial(core.model, model, version))
-    return documents.read(head, core.settings.max_json_depth, plan)
+# A plan, how many bytes must follow its head, and this request's own inputs and id.
+Parsed = tuple[RequestPlan, int, Sequence[Input], str]
 
 
-@lru_cache(CACHED_PLANS)
-def parse_cached(model: str, head: bytes, most_depth: int) -> tuple[RequestPlan, int]:
-    return at_once(documents.read(head, most_depth, partial(_plan, model, None)))
+async def parse_head(core: Core, model: str, version: int, head: bytes) -> Parsed:
+    read = partial(_plan, model, partial(core.model, model, version), False)
+    plan, binary_size = await documents.read(head, core.settings.max_json_depth, read)
+    return plan, binary_size, plan.inputs, plan.request_id
+
+
+def parse_small(model: str, head: bytes, most_depth: int) -> Parsed:
+    document = documents.parse(head, most_depth)
+    # orjson writes neither NaN nor Infinity, and nothing that is nested very deeply.
+    is_writable = b"NaN" not in head and b"Infinity" not in head and most_depth < 250
+    if not (is_writable and _is_well_formed(document)):
+        plan, binary_size = at_once(_plan(model, None, False, document))
+        return plan, binary_size, plan.inputs, plan.request_id
+    request_id, listed = document.pop("id", ""), []
+    for entry in document["inputs"]:
+        listed.append(values := entry.get("data"))
+        if values is not None:
+            entry["data"] = ()
+    layout = orjson.dumps(document)
+    plan, binary_size = (_lay_out if len(layout) > LONGEST_CACHED else _laid_out)(model, layout)
+    inputs = []
+    for spec, values in zip(plan.inputs, listed, strict=True):
+        inputs.append(
+            spec if values is None else listed_input(spec.name, spec.dtype, spec.shape, values)
+        )
+    return plan, binary_size, inputs, request_id
+
+
+parse_cached = lru_cache(CACHED_PLANS)(parse_small)
+
+
+def _is_well_formed(document: Document) -> bool:
+    """Whether its id and values are where they belong, and can be taken out."""
+    if type(entries := document.get("inputs")) is not list:
+        return False
+    for entry in entries:
+        if type(entry) is not dict or ("data" in entry and type(entry["data"]) is not list):
+            return False
+    return type(document.get("id", "")) is str
+
+
+def _lay_out(model: str, layout: bytes) -> tuple[RequestPlan, int]:
+    return at_once(_plan(model, None, True, orjson.loads(layout)))
+
+
+_laid_out = lru_cache(CACHED_PLANS)(_lay_out)
 
 
 async def _plan(
-    model: str, find: Callable[[], ModelInfo] | None, document: Any
+    model: str, find: Callable[[], ModelInfo] | None, lacks_values: bool, document: Any
 ) -> tuple[RequestPlan, int]:
     """An ordinary value is used as it is, which spares a small request the coroutines.
 
@@ -70,7 +116,7 @@ async def _plan(
         for entry in objects("inputs", await load(part) if is_long else part):
             if is_long:
                 await pause()
-            inputs.append(spec := await _input(model, entry))
+            inputs.append(spec := await _input(model, entry, lacks_values))
             if spec.data is None and spec.place is None:
                 binary_size += spec.nbytes
         if (
@@ -116,7 +162,7 @@ async def _shortened(entry: Any) -> Any:
     return entry
 
 
-async def _input(model: str, entry: Any) -> Input:
+async def _input(model: str, entry: Any, lacks_values: bool) -> Input:
     if type(entry) is not dict:
         entry = await _shortened(entry)
     name, dtype, shape, rank = entry.get("name"), entry.get("datatype"), entry.get("shape"), 0
@@ -133,6 +179,8 @@ async def _input(model: str, entry: Any) -> Input:
     if "data" not in entry:
         nbytes = place.nbytes if place else whole(parameters, "binary_data_size")
         return sized_input(model, name, dtype, shape, nbytes, place)
+    if lacks_values:
+        return Input(name, dtype, shape, 0, b"")
     if type(values := member(entry, "data", list)) is list:
         return listed_input(name, dtype, shape, values)
     packed = Packed(name, dtype)

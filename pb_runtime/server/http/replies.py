@@ -9,7 +9,7 @@ from __future__ import annotations
 import codecs
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -19,7 +19,7 @@ import orjson
 from pb_runtime.server import steps
 from pb_runtime.server.refusals import invalid
 from pb_runtime.server.steps import joined, pause
-from pb_runtime.server.values import numbers_of, string_runs, widened
+from pb_runtime.server.values import numbers_of, string_runs, unpack, widened
 from pb_runtime.wire.tensor import WireTensor
 
 _MOST_NUMBERS = 8192  # in one step; the standard library takes half a microsecond for each
@@ -71,15 +71,21 @@ def values_of(tensor: WireTensor, strings: Strings) -> bytes:
     """A flat JSON array, in one step."""
     if tensor.dtype == "BYTES":
         return strings.array(tensor.name, 0, tensor.to_array().ravel().tolist())
-    return _numbers(widened(numbers_of(tensor), tensor.dtype))
+    values = unpack(tensor)
+    return orjson.dumps(values) if math.isfinite(sum(values)) else _with_nan(values)
 
 
 def _numbers(numbers: np.ndarray[Any, Any]) -> bytes:
     if numbers.dtype.kind == "f":
-        if not np.isfinite(numbers).all():  # orjson would write null
-            return json.dumps(numbers.tolist(), separators=(",", ":")).encode()
+        if not np.isfinite(numbers).all():
+            return _with_nan(numbers.tolist())
         numbers = numbers.astype(np.float64)  # so that a client's doubles are the exact values
     return orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _with_nan(values: Sequence[float]) -> bytes:
+    """orjson would write null for NaN and the infinities."""
+    return json.dumps(values, separators=(",", ":")).encode()
 
 
 Omitted = list[tuple[WireTensor, Strings]]  # the tensors that a document has marks for

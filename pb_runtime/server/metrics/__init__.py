@@ -3,7 +3,7 @@
 Names that start with `nv_` are Triton's.
 """
 
-from pb_runtime.server.metrics.apps import metrics_app
+from pb_runtime.server.metrics.route import metrics_route
 from pb_runtime.server.metrics.settings import MetricSettings
 
-__all__ = ["MetricSettings", "metrics_app"]
+__all__ = ["MetricSettings", "metrics_route"]

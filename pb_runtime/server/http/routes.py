@@ -9,8 +9,7 @@ from collections.abc import Awaitable, Callable
 from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
 from pb_runtime.server.http import endpoints
-from pb_runtime.server.http.body import Message, Receive
-from pb_runtime.server.http.exchange import HttpExchange, Send
+from pb_runtime.server.http.exchange import HttpExchange
 from pb_runtime.server.http.generate import generate, generate_stream
 from pb_runtime.server.http.infer import infer
 from pb_runtime.server.http.overview import overview
@@ -54,23 +53,17 @@ _ROUTES: tuple[tuple[str, str, str, Handler], ...] = (
 _LONGEST_PATH = 2048
 
 
-class HttpApp:
+class Routes:
     def __init__(self, core: Core) -> None:
-        self.core = core
         self._restricted = {
             api: (header.lower().encode(), value.encode())
             for api, (header, value) in core.settings.http.restricted.items()
         }
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await _decline(scope, receive, send)
-        exchange = HttpExchange(self.core, scope, receive, send)
+    async def serve(self, exchange: HttpExchange) -> None:
         try:
-            path = scope["path"]
-            if root := scope.get("root_path"):  # where it is mounted
-                path = path.removeprefix(root) if path.startswith(f"{root}/v2") else path
-            api, handler, arguments = _route(scope["method"], path[:_LONGEST_PATH])
+            method, path, _, _ = exchange.heading
+            api, handler, arguments = _route(method, path[:_LONGEST_PATH])
             if api in self._restricted:
                 header, value = self._restricted[api]
                 if not hmac.compare_digest(exchange.headers.get(header, b""), value):
@@ -102,11 +95,3 @@ async def _not_found(exchange: HttpExchange, path: str) -> None:
 
 async def _forbidden(exchange: HttpExchange, header: str) -> None:
     await exchange.fail(InferenceError(f"This API is restricted, expecting header '{header}'"), 403)
-
-
-async def _decline(scope: Message, receive: Receive, send: Send) -> None:
-    """There is nothing to start or stop, and no WebSocket."""
-    if scope["type"] != "lifespan":
-        return await send({"type": "websocket.close"})
-    for _ in ("startup", "shutdown"):
-        await send({"type": f"{(await receive())['type']}.complete"})
