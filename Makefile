@@ -106,8 +106,9 @@ lint: $(VENV)/.dev
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/demo/demo.py $(ARGS)
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks $(ARGS)
+# The JSON rows are loaded by wrk, and one of them has Mosec for its peer.
+bench: $(VENV)/.dev $(VENV)/bench/.installed
+	PATH="$$PATH:$(abspath $(VENV))/bench/bin" $(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -135,6 +136,12 @@ $(VENV)/clients/.installed: | $(BIN)/python
 $(VENV)/monitoring/.installed: Makefile | $(BIN)/python
 	$(CONDA_CREATE) prometheus otel-tui
 	@touch $@
+
+$(VENV)/bench/.installed: | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check mosec
+	if ! command -v wrk && command -v micromamba; then micromamba create --yes --quiet \
+		--prefix $(abspath $(@D)) --override-channels --channel conda-forge wrk; fi
+	@mkdir -p $(@D) && touch $@
 
 $(VENV)/storage/.installed: | $(BIN)/python
 	$(CONDA_CREATE) seaweedfs

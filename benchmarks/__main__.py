@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from benchmarks import report, rows
+from benchmarks import pages, report, rows
 from benchmarks.harness import ROWS
 
 
@@ -17,13 +17,16 @@ def main() -> None:
         prog="python -m benchmarks",
         description=__doc__,
         epilog=f"Rows: {', '.join(row.name for row in ROWS)}. Those against Triton need"
-        " PB_TRITONSERVER, the command that starts it.",
+        " PB_TRITONSERVER, the command that starts it. A row whose peer is missing is skipped.",
     )
     parser.add_argument(
         "--only", nargs="+", metavar="TEXT", help="run the rows whose names contain one of these"
     )
     parser.add_argument(
-        "--publish", type=Path, metavar="PAGE", help="rewrite this page's table and its chart"
+        "--publish",
+        type=Path,
+        metavar="DOCS",
+        help="rewrite the tables and the chart in this folder",
     )
     arguments = parser.parse_args()
     only = arguments.only or [""]
@@ -38,7 +41,7 @@ def main() -> None:
             outcomes.append(report.Outcome(row, *row.measure()))
     report.show(outcomes)
     if arguments.publish:
-        report.publish(outcomes, arguments.publish)
+        pages.publish(outcomes, arguments.publish)
 
 
 if __name__ == "__main__":

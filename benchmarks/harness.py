@@ -150,6 +150,17 @@ def inferring(runtime, model: str, array: np.ndarray, calls: int) -> Round:
     return echoing(lambda: runtime.infer(model, {"IN": array})["OUT"], array, calls)
 
 
+def timed_by_model(call: Callable[[], np.ndarray]) -> Round:
+    """Rounds of a call whose answer is the samples."""
+
+    def run() -> list[float]:
+        with metered() as seconds:
+            seconds += call().tolist()
+        return seconds
+
+    return run
+
+
 def check(answer: np.ndarray, expected: np.ndarray) -> None:
     if not np.array_equal(answer, expected):
         raise AssertionError(f"wrong answer: expected {expected}, got {answer}")

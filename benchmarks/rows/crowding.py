@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from benchmarks.harness import (
     SMALL,
     Target,
     check,
-    family,
     interleave,
     metered,
     payload,
@@ -37,7 +36,7 @@ def crowded(model):
         config = (MODELS / "single" / model / "config.pbtxt").read_text()
         group = f"instance_group {{ kind: KIND_CPU count: {stubs} }}"
         (folder / "config.pbtxt").write_text(config + group)
-        runtimes = [stack.enter_context(start(folder)) for start in (Runtime, _never_spinning)]
+        runtimes = [stack.enter_context(Runtime(folder, spin=spin)) for spin in (True, False)]
         pool = stack.enter_context(ThreadPoolExecutor(stubs))
         sides = [partial(_load, pool, stubs, each, model) for each in runtimes]
         return interleave(*sides, rounds=40)
@@ -56,19 +55,6 @@ def _load(pool, callers, runtime, model):
         seconds.append((time.perf_counter() - started) / (callers * CALLS))
     seconds.cpu /= callers * CALLS
     return seconds
-
-
-def _never_spinning(folder):
-    """A process that starts on one core never spins, even once it has been given the others."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        return Runtime(folder)
-    finally:
-        for pid in family(os.getpid()):
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), cores)
 
 
 for _model, _work in (("echo", "64 B echo"), ("busy", "200 us of work")):

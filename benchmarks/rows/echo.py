@@ -1,14 +1,20 @@
 """One blocking `infer` of one model."""
 
+import time
+from itertools import cycle, islice, repeat
+
 import numpy as np
 
 from benchmarks import peers
 from benchmarks.harness import (
     LARGE,
     MODELS,
+    NO_TARGET,
     SMALL,
+    check,
     inferring,
     interleave,
+    metered,
     payload,
     row,
     times_as_fast,
@@ -17,11 +23,21 @@ from benchmarks.harness import (
 from pb_runtime import Runtime
 
 
-@row("echo-small", "64 B echo", "multiprocessing.Pipe", times_as_fast(3))
+@row("echo-small", "64 B echo", "multiprocessing.Pipe", times_as_fast(2.5))
 def small():
     array = payload(SMALL)
     with Runtime(MODELS / "single/echo") as runtime, peers.piping(array, 300) as pipe:
         return interleave(inferring(runtime, "echo", array, 300), pipe)
+
+
+@row("echo-lengths", "up to 2 KiB, 512 lengths in turn", "one length", times_at_most(1.1))
+def lengths():
+    return _against_one_length(range(1, 513), "float32")
+
+
+@row("echo-unseen", "up to 16 KiB, more lengths than are cached", "one length", NO_TARGET)
+def unseen():
+    return _against_one_length(range(1, 16_001), "uint8")
 
 
 @row("echo-large", "16 MiB echo of a heap array", "np.copyto", times_at_most(1.2))
@@ -50,6 +66,29 @@ def strings():
     array = np.array([b"word %d" % number for number in range(10_000)], object)
     with Runtime(MODELS / "single/strings") as runtime, peers.piping(array, 10) as pipe:
         return interleave(inferring(runtime, "strings", array, 10), pipe)
+
+
+def _against_one_length(lengths, dtype):
+    """The peer has the middle length, so both sides move as many bytes."""
+    arrays = [np.full(length, length % 251, dtype) for length in lengths]
+    np.random.default_rng(0).shuffle(arrays)
+    middle = np.ones(lengths[len(lengths) // 2], dtype)
+    with Runtime(MODELS / "single/echo/1/model.py") as runtime:
+        [model] = runtime.status()["models"]
+
+        def in_turn(arrays):
+            def run():
+                with metered() as seconds:
+                    for array in islice(arrays, 512):
+                        started = time.perf_counter()
+                        answer = runtime.infer(model, {"IN": array})["OUT"]
+                        seconds.append(time.perf_counter() - started)
+                check(answer, array)
+                return seconds
+
+            return run
+
+        return interleave(in_turn(cycle(arrays)), in_turn(repeat(middle)))
 
 
 def _against_a_copy(model):

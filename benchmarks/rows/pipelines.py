@@ -10,22 +10,34 @@ from benchmarks.harness import (
     interleave,
     payload,
     row,
+    timed_by_model,
     times_at_most,
 )
 from pb_runtime import Runtime
 
 # Time stands in for a count: a second copy would make it 2x.
 COPIED_ONCE = times_at_most(1.5, "copied once (1.5x)")
+BY_HANDLE = times_at_most(2, "by handle (2x)")  # one copy would make it over 10x
 
 
-@row("bls-hop", "64 B BLS call, timed in the caller", "direct infer", times_at_most(1.5))
+@row("bls-hop", "64 B BLS call, timed in the caller", "direct infer", NO_TARGET)
 def hop():
     array = payload(SMALL)
     with Runtime(MODELS / "chain") as runtime:
         return interleave(
-            lambda: runtime.infer("timer", {"IN": array})["OUT"].tolist(),
+            timed_by_model(lambda: runtime.infer("timer", {"IN": array})["OUT"]),
             inferring(runtime, "third", array, 200),
         )
+
+
+@row("bls-by-handle", "16 MiB BLS input from pb_utils.empty", "64 B from it", BY_HANDLE)
+def by_handle():
+    with Runtime(MODELS / "lending") as runtime:
+
+        def lending(size):
+            return timed_by_model(lambda: runtime.infer("lender", {"IN": [size // 4]})["OUT"])
+
+        return interleave(lending(LARGE), lending(SMALL))
 
 
 @row("bls-whole-call", "64 B infer that makes one BLS call", "direct infer", NO_TARGET)

@@ -121,8 +121,7 @@ def _check_an_answer(server: Server, load: Load) -> None:
 
 
 def _add(name: str, work: str, target: float, load: Load) -> None:
-    peer = "Triton (PB_TRITONSERVER)"
-    row(f"served-{name}", work, peer, times_as_fast(target), rate)(partial(measure, load))
+    row(f"served-{name}", work, "Triton", times_as_fast(target), rate)(partial(measure, load))
 
 
 for _protocol, _title, _targets in (

@@ -19,6 +19,7 @@ from benchmarks.harness import (
     interleave,
     payload,
     row,
+    timed_by_model,
     times_as_fast,
     times_at_most,
 )
@@ -94,8 +95,8 @@ def _hop(array):
     with Runtime(PORTABLE) as runtime, _client() as client:
         return _beside(
             client,
-            lambda: runtime.infer("timer", {"IN": array})["OUT"].tolist(),
-            lambda: _infer(client, "timer", array).tolist(),
+            timed_by_model(lambda: runtime.infer("timer", {"IN": array})["OUT"]),
+            timed_by_model(lambda: _infer(client, "timer", array)),
         )
 
 
