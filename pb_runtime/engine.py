@@ -78,7 +78,7 @@ class Engine(Door):
         self._log_user = object()
         try:
             log.start_writing(self._log_user)
-            self._wait_with(Reactor())
+            self._wait_with(Reactor(options.spin))
         except (OSError, RuntimeError) as error:  # no descriptor, or no thread
             log.stop_writing(self._log_user, 0)
             raise InferenceError(f"cannot start a runtime: {error}", Code.UNAVAILABLE) from None

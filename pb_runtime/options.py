@@ -28,6 +28,7 @@ class Options:
     logs_output: bool = False  # what stubs print goes to the log
     audit: bool = False  # stubs log what Triton would refuse
     shares_imports: bool = False  # a stub on the host's interpreter gets the host's `sys.path`
+    spin: bool | None = None  # whether waiters do; by default, unless there is a CPU quota
     queue_limit: int = 100_000  # for a model that sets none of its own
     memory_limit: int | None = None  # bytes, of all the models' processes
     loads_at_once: int | None = None

@@ -44,6 +44,8 @@ class Runtime(Caller):
             whose PB_MIN_INSTANCES is 0 are put to sleep.
         model_options: `PB_*` parameters, for each model whose config does not set them.
         model_config_name: Use a model's `configs/NAME.pbtxt`, where it has one, as its config.
+        spin: Poll briefly before sleeping, which speeds up small requests and costs CPU. By
+            default it is on, unless a CPU quota is below the cores that this process can see.
         listen: The path of a socket, by which other processes can `connect` to this runtime.
         listen_users: The names or ids of those who may connect, besides this process's own user.
 
@@ -64,6 +66,7 @@ class Runtime(Caller):
         memory_limit: float | None = None,
         model_options: Mapping[str, str | float | bool] | None = None,
         model_config_name: str | None = None,
+        spin: bool | None = None,
         listen: str | os.PathLike[str] | None = None,
         listen_users: Iterable[int | str] = (),
     ) -> None:
@@ -79,6 +82,7 @@ class Runtime(Caller):
             cpu_fallback=cpu_fallback,
             shares_imports=True,
             strict=strict,
+            spin=spin,
             in_process=in_process,
             backend_directory=None if backend_directory is None else absolute(backend_directory),
         )

@@ -47,7 +47,7 @@ class Block:
         """An array over this block, which holds the block for as long as any view of it lives."""
         viewable.setdefault(id(self), (self.segment, self.offset, self.size))
         lease = Lease(shape, dtype, self.segment.memory, self.offset + start)
-        lease.block, lease.start = self, start
+        lease.block, lease.start, lease.is_lendable = self, start, False
         if not writable:
             lease.setflags(write=False)
         return lease.view(np.ndarray)
@@ -59,10 +59,11 @@ class Lease(np.ndarray[Any, Any]):
     NumPy shortens chains of `.base`, but never past an array of another type.
     """
 
-    __slots__ = ("block", "start")
+    __slots__ = ("block", "is_lendable", "start")
 
     block: Block
     start: int  # within the block
+    is_lendable: bool  # from `pb_utils.empty`, so a blocking BLS call need not copy it
 
 
 def locate(array: Array) -> tuple[Lease, int] | None:

@@ -21,6 +21,12 @@ def usable_cores() -> int:
     return max(int(min([len(os.sched_getaffinity(0)), *quotas])), 1)
 
 
+def has_cpu_quota() -> bool:
+    """Whether it is throttled before it has used the cores that it can run on."""
+    cores = len(os.sched_getaffinity(0))
+    return any(quota < cores for quota in cgroup_quotas(MEMBERSHIP, CGROUP_ROOT))
+
+
 def cgroup_limits(membership: Path, root: Path) -> Iterator[int]:
     """In bytes."""
     return (limit for limit, _ in memory_cgroups(membership, root))

@@ -17,7 +17,7 @@ from pb_runtime.tensors import any_on_device, move_to_cpu, move_to_device
 from pb_runtime.window import Window
 from pb_runtime.wire import codec, doorbell
 from pb_runtime.wire.codec import Response
-from pb_runtime.wire.structs import MEMORY_ANY, MEMORY_CPU, WireError
+from pb_runtime.wire.structs import CALLERS_OWN, MEMORY_ANY, MEMORY_CPU, WireError
 from pb_runtime.wire.tensor import WireTensor
 
 
@@ -66,6 +66,9 @@ class BlsCalls:
             self._untangle(call)
         if request.is_blocking:
             self.blocking.add(request)
+        for tensor in request.inputs:
+            if tensor.shared == CALLERS_OWN and type(tensor.data) is Block:
+                tensor.data.may_alias = True
         request.caller = self._caller.model_name
         request.sink = partial(self._receive, token, call)
         if parent is not None:

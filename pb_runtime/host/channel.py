@@ -56,6 +56,8 @@ class Channel:
     ) -> None:
         """Call this before releasing the lock. `on_datagram` says if more may be waiting."""
         self._mailbox = mailbox
+        if not self._reactor.spins:
+            mailbox.forbid_spinning()
         self._on_datagram = on_datagram
         self._on_end = on_end
         self._expectation = (mailbox, [(self._socket.fileno(), 0)])

@@ -27,6 +27,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from pb_runtime.arena.budget import has_cpu_quota
 from pb_runtime.loop.conditions import Conditions
 from pb_runtime.loop.timers import STALL_SECONDS, Timers
 from pb_runtime.loop.workers import Workers, run_safely
@@ -81,7 +82,9 @@ class Wakeup:
 
 
 class Reactor:
-    def __init__(self) -> None:
+    def __init__(self, spin: bool | None = None) -> None:
+        """By default it spins unless a CPU quota would make the process pay for that later."""
+        self.spins = not has_cpu_quota() if spin is None else spin
         self.lock = threading.RLock()
         self.timers = Timers()
         self.closed = False
@@ -103,7 +106,7 @@ class Reactor:
         self._nudge = partial(self._nudges.write, _ONE)  # wakes the leader
         self._deferred: deque[Callable[[], object]] = deque()
         self.conditions = Conditions(self.lock)
-        self._spinner = Spinner()
+        self._spinner = Spinner(self.spins)
         self._leader = 0
         self._interrupted_leader = 0  # it is in a signal handler, and will go back to its poll
         self._followers: dict[Waiter, None] = {}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
-MOST_LAYOUTS = 1024
+MOST_LAYOUTS = 4096
 MOST_BYTES = 1 << 20  # of layouts as they are on the wire; parsed, they take several times that
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -33,7 +33,7 @@ ANSWER_BLOCK_AT = 16 * 1024
 OUTBOX_AT = 20 * 1024
 
 # A slot's 64-bit words. The sender writes its first two cache lines, and the receiver the third.
-_NUMBER, _WANTED, _SEEN = 0, 16, 17
+_NUMBER, _NO_SPINNING, _WANTED, _SEEN = 0, 15, 16, 17
 _DOORBELL_AT, _LONGEST = 8, 96
 _DOORBELL = struct.Struct(f"{_LONGEST + 1}p")
 _NUDGE = bytes([NUDGE])
@@ -61,6 +61,13 @@ class Mailbox:
         self._brief_until = 0
         self.usable = os.uname().machine == "x86_64"
         self.spotted = False  # a doorbell is acknowledged, so no datagram will tell of it
+
+    def forbid_spinning(self) -> None:
+        """So the host's choice holds in its stubs, their forks and connected processes."""
+        self._outgoing[_NO_SPINNING] = 1
+
+    def is_spinning_forbidden(self) -> int:
+        return self._incoming[_NO_SPINNING]
 
     def offer(self, datagram: bytes) -> bytes:
         """Call this for each ordered doorbell. Returns what to send down the socket, if any."""
@@ -129,14 +136,14 @@ class Spinner:
     peer) doubles the number of waits that go straight to sleep.
     """
 
-    def __init__(self) -> None:
-        self.enabled = len(os.sched_getaffinity(0)) > 1
+    def __init__(self, is_wanted: bool = True) -> None:
+        self.enabled = is_wanted and len(os.sched_getaffinity(0)) > 1
         self._penalty = 0
         self._skips = 0
 
     def spin(self, poll: Callable[[], Events], mailbox: Mailbox | None) -> Events | None:
         """Return the events of `poll`, or none if `mailbox` has a doorbell, or None to sleep."""
-        if self._skips or not self.enabled:
+        if self._skips or not self.enabled or (mailbox and mailbox.is_spinning_forbidden()):
             self._skips = max(self._skips - 1, 0)
             return None
         deadline = perf_counter() + _SPIN_SECONDS

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from pb_runtime.arena.block import Block
 from pb_runtime.errors import CODES, InferenceError, no_room, restate
 from pb_runtime.wire import codec, doorbell
 from pb_runtime.wire.codec import RequestData, Response
@@ -22,6 +23,7 @@ class BlsCall:
 
     def __init__(self, link: Link, parent: OpenRequest | None) -> None:
         self.token = next(link.tokens)
+        self.lent: set[int] = set()  # the blocks of the model's own arrays among its inputs
         self._link = link
         self._parent = None if parent is None else weakref.ref(parent)
         self._responses: deque[Response] = deque()
@@ -87,8 +89,9 @@ class BlsCall:
         tensors = []
         for received in response.outputs:
             tensors.append(Tensor._received(received))
-            # It may be the caller's caller's array, passed through.
-            if received.shared:
+            if type(received.data) is Block and received.data.handle in self.lent:
+                tensors[-1]._keep()  # the model is free to write to its array again
+            elif received.shared:  # it may be the caller's caller's array, passed through
                 outgoing.note_owner(received)
                 if self._parent and (parent := self._parent()):
                     parent.borrowed.append(weakref.ref(tensors[-1]))
@@ -107,14 +110,19 @@ class OpenCalls:
         link.handlers[doorbell.RESPONSES] = self._file
 
     def start(
-        self, request: InferenceRequest, decoupled: bool, blocking: bool, parent: OpenRequest | None
+        self,
+        request: InferenceRequest,
+        decoupled: bool,
+        blocking: bool,
+        stalls_loop: bool,
+        parent: OpenRequest | None,
     ) -> BlsCall:
         link = self._link
         call = BlsCall(link, parent)
         given = request._data  # the model may run one request from several threads
         data = RequestData(
             given.model_name, [], given.outputs, call.token, parent.token if parent else 0,
-            given.model_version, given.timeout, given.flags, bool(decoupled), blocking,
+            given.model_version, given.timeout, given.flags, bool(decoupled), stalls_loop,
             given.preferred_memory, given.preferred_device_id, 0, given.request_id,
             given.correlation_id, given.parameters, given.trace_context,
         )  # fmt: skip
@@ -123,10 +131,11 @@ class OpenCalls:
         self._open[call.token] = weakref.ref(call)
         try:
             unplaced: outgoing.Unplaced = []
-            data.inputs = outgoing.stage(link, request._inputs, unplaced)
+            lent = call.lent if blocking and not decoupled else None
+            data.inputs = outgoing.stage(link, request._inputs, unplaced, lent)
             if unplaced:
                 outgoing.place(link, unplaced)
-            message = codec.encode_request(data, outgoing.never_shared)
+            message = codec.encode_request(data, outgoing.own_if_lent)
             link.post(doorbell.INFER, message, 0, threading.get_ident(), data.inputs)
         except InferenceError as error:
             del self._open[call.token]

@@ -3,6 +3,7 @@
     the tensor is                         it goes
     untouched since it arrived            by handle
     a read-only view of the arena         by handle
+    `pb_utils.empty`, in a blocking call  by handle, as the caller's own array
     a writable view of the arena          by handle if the model let go of it, else copied
     another caller's `runtime.empty`      copied
     less than half of an arena array      copied, or a kept slice would pin the whole block
@@ -41,12 +42,32 @@ def never_shared(tensor: wire.WireTensor) -> bool:
     return False
 
 
-def stage(link: Link, tensors: list[Tensor], unplaced: Unplaced) -> list[wire.WireTensor]:
+def own_if_lent(tensor: wire.WireTensor) -> int:
+    return CALLERS_OWN if tensor.shared == CALLERS_OWN else 0
+
+
+def stage(
+    link: Link, tensors: list[Tensor], unplaced: Unplaced, lent: set[int] | None
+) -> list[wire.WireTensor]:
+    """A BLS call's inputs. If the model waits for its end, `lent` gets the handles that it lends."""
     staged = []
     for tensor in tensors:
-        array = tensor._array
-        small = None if array is None else wire.small(tensor._name, array)
-        staged.append(small or stage_other(link, tensor, unplaced))
+        ready = None
+        if (array := tensor._array) is not None:
+            ready = wire.small(tensor._name, array)
+            if ready is None and lent is not None:
+                ready = _lend(link, tensor._name, array, lent)
+        staged.append(ready or stage_other(link, tensor, unplaced))
+    return staged
+
+
+def _lend(link: Link, name: str, array: Array, lent: set[int]) -> wire.WireTensor | None:
+    found = wire.in_place(name, array)
+    if found is None or not found[1].is_lendable or not _is_ours(link, found[1].block):
+        return None
+    staged, lease = found
+    staged.shared = CALLERS_OWN
+    lent.add(lease.block.handle)
     return staged
 
 

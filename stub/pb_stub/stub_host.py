@@ -60,7 +60,7 @@ class StubHost(Host):
 
     def infer(self, request: InferenceRequest, decoupled: bool, blocking: bool) -> BlsCall:
         stalls_loop = blocking and threading.get_ident() == self.loop_thread
-        return self._connect()[1].start(request, decoupled, stalls_loop, self._parent())
+        return self._connect()[1].start(request, decoupled, blocking, stalls_loop, self._parent())
 
     def call(self, method: str, **arguments: Any) -> Any:
         answer = self._connect()[0].ask(doorbell.CALL, doorbell.pack_call(method, arguments))

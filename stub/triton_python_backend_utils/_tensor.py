@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pb_runtime.arena import copying
-from pb_runtime.arena.block import Array
+from pb_runtime.arena.block import Array, locate
 from pb_runtime.errors import ArenaFull
 from pb_runtime.wire import dtypes
 from pb_runtime.wire import tensor as wire
@@ -201,5 +201,9 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
     """An uninitialised array in the arena. Triton has no such function.
 
     Returned from `execute` with no other reference kept, it reaches the caller without a copy.
+    A blocking `exec()` lends it to the callee, so leave it unchanged until that returns.
     """
-    return _host.current().empty(*wire.check_empty(shape, dtype))
+    array = _host.current().empty(*wire.check_empty(shape, dtype))
+    if found := locate(array):
+        found[0].is_lendable = True
+    return array

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ from pb_runtime.server.grpc.schema import service_pb2
 from pb_runtime.server.http import documents, endpoints, outline, replies
 from pb_runtime.server.http.characters import Characters
 from pb_runtime.server.http.generate_plans import plan_for
-from pb_runtime.server.http.infer_plans import parse_head
+from pb_runtime.server.http.infer_plans import parse_head, parse_small
 from pb_runtime.server.settings import Settings
 from pb_runtime.wire import strings
 from pb_runtime.wire.tensor import WireTensor
@@ -153,6 +154,21 @@ def test_an_infer_request_has_the_same_plan(text, piece):
         return described((await parse_head(CORE, "open", -1, text))[0])
 
     assert_same(work, piece)
+
+
+@thorough
+@given(written(REQUESTS))
+@example(b'{"parameters":{"a":NaN,"b":1.0,"c":1e20},"inputs":[]}')
+@example(b'{"id":null,"inputs":[{"name":"x","datatype":"INT8","shape":[1],"data":null}]}')
+def test_an_infer_request_has_the_same_plan_by_way_of_its_layout(text):
+    async def whole():
+        return described((await parse_head(CORE, "open", -1, text))[0])
+
+    async def by_layout():
+        plan, _, specs, request_id = parse_small("open", text, DEPTH)
+        return described(replace(plan, inputs=specs, request_id=request_id))
+
+    assert outcome(by_layout, 1 << 20) == outcome(whole, 1 << 20)
 
 
 GENERATED = st.fixed_dictionaries(

@@ -213,6 +213,7 @@ def _add_security(add: Any) -> None:
 
 def _add_limits(add: Any) -> None:
     add("--arena-limit", **_number(1 << 20), help="bytes of shared memory (default: half of RAM)")
+    add("--spin", **_switch(None), help="poll before sleeping (default: unless under a CPU quota)")
     add("--memory-limit", **_number(1 << 20), help="bytes of memory for the models' processes")
     add(
         "--http-max-input-size",

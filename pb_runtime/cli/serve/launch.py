@@ -105,6 +105,7 @@ def _options(flags: Namespace) -> Options:
     backends = flags.backend_directory
     return Options(
         cpu_fallback=flags.cpu_fallback,
+        spin=flags.spin,
         strict=flags.strict,
         model_config_name=flags.model_config_name,
         logs_output=True,
