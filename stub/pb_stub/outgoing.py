@@ -49,7 +49,7 @@ def own_if_lent(tensor: wire.WireTensor) -> int:
 def stage(
     link: Link, tensors: list[Tensor], unplaced: Unplaced, lent: set[int] | None
 ) -> list[wire.WireTensor]:
-    """A BLS call's inputs. If the model waits for its end, `lent` gets the handles that it lends."""
+    """A BLS call's inputs. If the model waits for its end, `lent` gets the handles of its own."""
     staged = []
     for tensor in tensors:
         ready = None

@@ -40,13 +40,15 @@ def reuse(request):
     first = call(case, array).exec()
     after_call = array.copy()
     array[:] = 2
-    return answer(first=output(first), after_call=after_call, kept=output(call("kept", array).exec()))
+    kept = call("kept", array).exec()
+    return answer(first=output(first), after_call=after_call, kept=output(kept))
 
 def sequence(request):
     array = filled(1)
     call("remember", array, "stateful", correlation_id=1, flags=1).exec()
     array[:] = 2
-    return answer(y=output(call("remember", array, "stateful", correlation_id=1, flags=2).exec(), "y"))
+    last = call("remember", array, "stateful", correlation_id=1, flags=2).exec()
+    return answer(y=output(last, "y"))
 """
 PLACE = """
 def place(array):

@@ -118,8 +118,8 @@ def ask(address, method, path, body=None):
 def test_an_added_generator_streams_and_is_refused_a_single_answer(address):
     status, body = ask(address, "POST", "/plain/v2/models/count/generate_stream", '{"N": 3}')
     assert (status, body.count("data: ")) == (200, 3)
-    status, body = ask(address, "POST", "/plain/v2/models/count/generate", '{"N": 3}')
-    assert status == 500 and "use generate_stream" in body
+    status, body = ask(address, "POST", "/plain/v2/models/count/infer", '{"inputs": []}')
+    assert status == 501 and "use generate_stream" in body
 
 
 @pytest.mark.parametrize(
