@@ -4,7 +4,7 @@
     NEW       none; it is being routed    PARKED, COPYING, QUEUED, RUNNING
     PARKED    a model that is loading     NEW, once the load has ended
     COPYING   its model                   NEW, once its inputs have come from their GPU
-    QUEUED    a scheduler                 NEW, when it is chosen for a batch
+    QUEUED    a scheduler                 RUNNING; NEW on its way there, in a sequence
     RUNNING   a batch, or an ensemble     QUEUED if it is rescheduled; NEW if its stub never saw it
     DONE      none                        nothing
 
@@ -40,7 +40,7 @@ _NEXT = {
     NEW: (PARKED, COPYING, QUEUED, RUNNING),
     PARKED: (NEW,),
     COPYING: (NEW,),
-    QUEUED: (NEW,),
+    QUEUED: (RUNNING, NEW),
     RUNNING: (QUEUED, NEW),
 }
 

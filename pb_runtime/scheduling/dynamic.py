@@ -10,7 +10,7 @@ from pb_runtime.host.batch import Batch
 from pb_runtime.host.instance import Instance
 from pb_runtime.loop.timers import Timers
 from pb_runtime.repository import Config
-from pb_runtime.request import NEW, QUEUED, Request
+from pb_runtime.request import QUEUED, Request
 from pb_runtime.scheduling.base import InstanceScheduler
 from pb_runtime.scheduling.batching import BatchRule
 from pb_runtime.scheduling.ordering import Ordering
@@ -64,9 +64,11 @@ class DynamicBatcher(InstanceScheduler):
             batch, due_ns = self._rule.choose(self._queue, now_ns)
             if not batch:
                 return self._dispatch_at(due_ns, now_ns)
-            for request in batch:
-                self._queue.remove(request)
-            self._start(instance, batch)
+            self._queue.remove(*batch)
+            if self._ordering is not None:
+                for request in batch:
+                    self._ordering.enlist(request)
+            instance.execute(batch)
 
     def cancel(self, request: Request) -> None:
         self._queue.remove(request)
@@ -101,10 +103,3 @@ class DynamicBatcher(InstanceScheduler):
     def _dispatch_gathered(self) -> None:
         if self._most_gathered:
             self.dispatch()
-
-    def _start(self, instance: Instance, batch: list[Request]) -> None:
-        for request in batch:
-            request.move_to(NEW)
-            if self._ordering is not None:
-                self._ordering.enlist(request)
-        instance.execute(batch)
