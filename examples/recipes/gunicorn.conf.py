@@ -6,9 +6,11 @@ requests of all workers.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import pb_runtime
@@ -27,6 +29,15 @@ def on_starting(server):
     server.host = subprocess.Popen(command, **pipes, start_new_session=True)
     if not server.host.stdout.readline():
         sys.exit("the models have failed to load")
+    threading.Thread(target=stop_with_host, args=[server], daemon=True).start()
+
+
+def stop_with_host(server):
+    """If the runtime is killed, gunicorn ends too, so that whatever runs it can start it again."""
+    os.read(server.host.stdout.fileno(), 1)
+    if not server.host.stdin.closed:
+        server.log.error("The runtime's process has died")
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def post_worker_init(worker):
@@ -36,4 +47,5 @@ def post_worker_init(worker):
 
 
 def on_exit(server):
-    server.host.communicate()
+    server.host.stdin.close()
+    server.host.wait()

@@ -91,6 +91,15 @@ def test_gunicorns_workers_share_one_stub_which_ends_with_it(ending):
         wait_until(lambda: not (is_running(stubs[0]) or path.exists()), 60)
 
 
+def test_gunicorn_ends_when_its_runtime_is_killed():
+    with running("gunicorn --workers 1 --no-control-socket --bind fd://{fd}") as (server, post):
+        assert post("/normalize", [3, 4]) == (200, [0.6, 0.8])
+        [host] = filter(children, children(server.pid))
+        os.kill(host, signal.SIGKILL)
+        server.wait(60)
+    Path(tempfile.gettempdir(), f"pb-runtime-{server.pid}.sock").unlink()
+
+
 def test_uvicorns_workers_serve_kserve_from_a_servers_models(tmp_path, monkeypatch):
     monkeypatch.setenv("PB_SOCKET", path := str(tmp_path / "s"))
     off = [f"--allow-{name}=false" for name in ("http", "metrics")]
