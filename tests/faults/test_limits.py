@@ -10,6 +10,8 @@ from core.cases import MIB, pid_of, run, write_cases
 from pb_runtime import DeadlineExceeded, InferenceError, Runtime, StubCrashed
 from support import is_running, wait_until, write_model
 
+pytestmark = pytest.mark.usefixtures("collector_off")
+
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 HANGS = """
 import ctypes, signal, threading

@@ -10,6 +10,8 @@ from core.cases import pid_of, run, write_cases
 from pb_runtime import DeadlineExceeded, InferenceError, Runtime, StubCrashed
 from support import is_running, wait_until
 
+pytestmark = pytest.mark.usefixtures("collector_off")
+
 NO_CORE = """
 import ctypes, resource, signal, subprocess, sys
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

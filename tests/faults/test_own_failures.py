@@ -8,6 +8,8 @@ from api.puppets import COUNTER, DECOUPLED, PATIENCE, fails, x
 from pb_runtime import StubCrashed
 from support import wait_until, write_model
 
+pytestmark = pytest.mark.usefixtures("collector_off")
+
 # It breaks the function of ours that the request's id names, and then makes a BLS call.
 SABOTEUR = """
 import pb_stub.execution, pb_stub.bls
