@@ -6,7 +6,6 @@ Most of these interrupts replace a stub, so the stubs here are threads, which st
 """
 
 import asyncio
-import dataclasses
 import gc
 import linecache
 import signal
@@ -28,11 +27,6 @@ PACKAGE = str(Path(pb_runtime.__file__).parent)
 # Python runs no signal handler between a `with` or `try` and its body, and drops what a finalizer
 # raises.
 _ATOMIC = ("with ", "try:", "except ")
-
-
-class ThreadRuntime(Runtime):
-    def _adjust(self, options):
-        return dataclasses.replace(options, in_process=True)
 
 
 class Interrupter:
@@ -92,7 +86,8 @@ def interrupter(request):
 def runtime(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pb_runtime.host.instance._CRASH_PAUSES", (0,) * 7)
-        with ThreadRuntime(traffic.write_models(tmp_path_factory.mktemp("models"))) as runtime:
+        models = traffic.write_models(tmp_path_factory.mktemp("models"))
+        with Runtime(models, in_process=True) as runtime:
             yield runtime
 
 
