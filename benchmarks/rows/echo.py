@@ -1,5 +1,7 @@
 """One blocking `infer` of one model."""
 
+import shutil
+import tempfile
 import time
 from itertools import cycle, islice, repeat
 
@@ -73,15 +75,16 @@ def _against_one_length(lengths, dtype):
     arrays = [np.full(length, length % 251, dtype) for length in lengths]
     np.random.default_rng(0).shuffle(arrays)
     middle = np.ones(lengths[len(lengths) // 2], dtype)
-    with Runtime(MODELS / "single/echo/1/model.py") as runtime:
-        [model] = runtime.status()["models"]
+    with tempfile.TemporaryDirectory() as folder, Runtime() as runtime:
+        # Away from its config, the echo takes any type.
+        runtime.add("echo", shutil.copy(MODELS / "single/echo/1/model.py", folder))
 
         def in_turn(arrays):
             def run():
                 with metered() as seconds:
                     for array in islice(arrays, 512):
                         started = time.perf_counter()
-                        answer = runtime.infer(model, {"IN": array})["OUT"]
+                        answer = runtime.infer("echo", {"IN": array})["OUT"]
                         seconds.append(time.perf_counter() - started)
                 check(answer, array)
                 return seconds
