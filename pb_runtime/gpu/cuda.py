@@ -10,7 +10,6 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -19,9 +18,9 @@ from functools import cached_property
 from typing import Any
 
 from pb_runtime.errors import Code
+from pb_runtime.gpu.elsewhere import try_opening, visible_uuids
 from pb_runtime.gpu.errors import NO_IPC, DeviceError
 
-_SCRIPT_SECONDS = 60
 _MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9  # each is a CUpointer_attribute
 
 # After one of these, every CUDA call fails until the process ends.
@@ -86,7 +85,10 @@ class Cuda:
         if self._count is None:
             with self._counting:  # models load side by side
                 if self._count is None:
-                    self._count = 0 if self.libcuda() is None else _ask("count_devices.py")
+                    try:
+                        self._count = 0 if self.libcuda() is None else len(visible_uuids())
+                    except DeviceError:
+                        self._count = 0
         return self._count
 
     def fault(self) -> str | None:
@@ -225,7 +227,7 @@ class Cuda:
         return found
 
     def _open_elsewhere(self, uuid: bytes, handle: bytes) -> int:
-        return _ask("probe.py", uuid + handle)
+        return try_opening(uuid, handle)
 
     def _check(self, status: int) -> None:
         """Raise for libcuda what CuPy would. Both APIs number their errors alike."""
@@ -245,13 +247,3 @@ class Cuda:
             self._fault = self._fault or STICKY.get(status)
             advice = "; CUDA cannot recover until this process restarts" * (status in STICKY)
             raise DeviceError.of(status, f"cannot {purpose}: {cause}{advice}") from None
-
-
-def _ask(script: str, question: bytes = b"") -> int:
-    """The number that one of this package's scripts prints, or else 0."""
-    command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), script)]
-    try:
-        run = subprocess.run(command, input=question, capture_output=True, timeout=_SCRIPT_SECONDS)
-        return int(run.stdout)
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return 0

@@ -5,32 +5,13 @@ Every call blocks, and on a sick GPU for long. None starts CUDA in this process.
 
 from __future__ import annotations
 
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from pb_runtime.errors import Code
+from pb_runtime.gpu.elsewhere import visible_uuids
 from pb_runtime.gpu.errors import DeviceError
 from pb_runtime.snapshots import GpuUsage
-
-_SCRIPT_SECONDS = 60
-
-
-def visible_uuids() -> list[str]:
-    """By ordinal, without a prefix. Raises DeviceError with CUDA's reason if it has none."""
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("name_devices.py"))]
-    try:
-        run = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SCRIPT_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise DeviceError(f"cannot ask CUDA for its GPUs: {error}") from None
-    if run.returncode:
-        reason = run.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DeviceError(f"CUDA names no GPU: {reason or f'exit status {run.returncode}'}")
-    return run.stdout.decode().split()
 
 
 def open_gpus() -> list[MeteredGpu]:

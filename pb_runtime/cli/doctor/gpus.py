@@ -43,7 +43,7 @@ def check_gpus() -> Iterator[Diagnosis]:
 def _why_none() -> Diagnosis:
     if _cuda_version() is None:
         return Diagnosis("SKIP", "none: libcuda.so.1, of NVIDIA's driver, is not here")
-    from pb_runtime.gpu.nvml import visible_uuids
+    from pb_runtime.gpu.elsewhere import visible_uuids
 
     try:
         visible_uuids()
