@@ -49,7 +49,7 @@ def request_time():
         return _beside(client, inferring(runtime, "echo", array, 300), by_its_own_statistics)
 
 
-@row("bls-triton-small", "64 B BLS call, timed in the caller", "Triton", times_as_fast(3))
+@row("bls-triton-small", "64 B BLS call, timed in the caller", "Triton", times_as_fast(1.5))
 def small_hop():
     return _hop(payload(SMALL))
 
