@@ -102,8 +102,8 @@ class Caller(ABC):
     ) -> Array | DeviceArray:
         """An uninitialised array in the arena, which reaches a model without a copy.
 
-        Leave it unchanged until the call has ended; after a timeout or a cancel, the model may
-        still read it. If the model returns it, the result is a view of this same memory.
+        Leave it unchanged until the call has ended; after an error, such as a timeout, a model
+        may still read it. If the model returns it, the result is a view of this same memory.
         With `device` it is on that GPU, and `cupy.from_dlpack` or `torch.from_dlpack` wraps it.
         """
         self._engine.require_open()

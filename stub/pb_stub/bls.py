@@ -13,6 +13,7 @@ from pb_runtime.errors import CODES, InferenceError, no_room, restate
 from pb_runtime.wire import codec, doorbell
 from pb_runtime.wire.codec import RequestData, Response
 from pb_stub import outgoing
+from pb_stub.execution import Execution
 from pb_stub.link import Link
 from pb_stub.open_request import OpenRequest
 from triton_python_backend_utils import InferenceRequest, InferenceResponse, Tensor, TritonError
@@ -115,9 +116,9 @@ class OpenCalls:
         decoupled: bool,
         blocking: bool,
         stalls_loop: bool,
-        parent: OpenRequest | None,
+        execution: Execution | None,
     ) -> BlsCall:
-        link = self._link
+        link, parent = self._link, execution.parent_of_calls() if execution else None
         call = BlsCall(link, parent)
         given = request._data  # the model may run one request from several threads
         data = RequestData(
@@ -133,6 +134,13 @@ class OpenCalls:
             unplaced: outgoing.Unplaced = []
             lent = call.lent if blocking and not decoupled else None
             data.inputs = outgoing.stage(link, request._inputs, unplaced, lent)
+            for staged in data.inputs:
+                # A caller may change its array once it is answered, so no call may outlast that.
+                is_callers = type(staged.data) is Block and staged.data.may_alias
+                if is_callers and not (
+                    lent is not None and execution and execution.waits_for_this_thread()
+                ):
+                    outgoing.copy_later(staged, unplaced)
             if unplaced:
                 outgoing.place(link, unplaced)
             message = codec.encode_request(data, outgoing.own_if_lent)

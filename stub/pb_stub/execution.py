@@ -7,6 +7,7 @@ hands of a sender, and the host hears DONE exactly once.
 from __future__ import annotations
 
 import weakref
+from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
@@ -35,6 +36,7 @@ class Execution:
         "_link",
         "_requests",
         "_started",
+        "_thread",
         "only_token",
         "open_requests",
     )
@@ -71,8 +73,23 @@ class Execution:
     def take_requests(self) -> list[InferenceRequest]:
         """Hand the requests over: a reference kept here would turn every move into a copy."""
         requests, self._requests = self._requests, []
-        self._started = perf_counter_ns()
+        self._started, self._thread = perf_counter_ns(), get_ident()
         return requests
+
+    def parent_of_calls(self) -> OpenRequest | None:
+        """The request that a BLS call is made for, as far as the stub can tell."""
+        for request in self.open_requests:
+            if not request.finished:
+                return request
+        return self.open_requests[0] if self.open_requests else None
+
+    def waits_for_this_thread(self) -> bool:
+        """Whether no request can be answered while the calling thread is blocked."""
+        return (
+            self._thread == get_ident()
+            and not self._instance.lingering
+            and not any(request.has_sender for request in self.open_requests)
+        )
 
     def accept(self, returned: Any) -> None:
         """Take what execute() returned. Raises InferenceError if it is the wrong thing."""

@@ -5,7 +5,7 @@
     a read-only view of the arena         by handle
     `pb_utils.empty`, in a blocking call  by handle, as the caller's own array
     a writable view of the arena          by handle if the model let go of it, else copied
-    another caller's `runtime.empty`      copied
+    a caller's `empty`                    copied, if it could be read after that caller's answer
     less than half of an arena array      copied, or a kept slice would pin the whole block
     on the heap                           copied
 

@@ -18,7 +18,6 @@ from pb_runtime.wire import doorbell
 from pb_stub.bls import BlsCall, OpenCalls
 from pb_stub.execution import Execution
 from pb_stub.link import Link
-from pb_stub.open_request import OpenRequest
 from triton_python_backend_utils import InferenceRequest, TritonModelException
 from triton_python_backend_utils._host import Host
 
@@ -60,7 +59,8 @@ class StubHost(Host):
 
     def infer(self, request: InferenceRequest, decoupled: bool, blocking: bool) -> BlsCall:
         stalls_loop = blocking and threading.get_ident() == self.loop_thread
-        return self._connect()[1].start(request, decoupled, blocking, stalls_loop, self._parent())
+        execution = current_execution.get() or self.only_execution
+        return self._connect()[1].start(request, decoupled, blocking, stalls_loop, execution)
 
     def call(self, method: str, **arguments: Any) -> Any:
         answer = self._connect()[0].ask(doorbell.CALL, doorbell.pack_call(method, arguments))
@@ -82,14 +82,6 @@ class StubHost(Host):
         if self.fork_socket is not None:
             self.fork_socket.close()
         self._connection, self.fork_socket = (link, OpenCalls(link)), fork_socket
-
-    def _parent(self) -> OpenRequest | None:
-        execution = current_execution.get() or self.only_execution
-        open_requests = execution.open_requests if execution else []
-        for request in open_requests:
-            if not request.finished:
-                return request
-        return open_requests[0] if open_requests else None
 
     def _connect(self) -> tuple[Link, OpenCalls]:
         return self._connection or self._reconnect()

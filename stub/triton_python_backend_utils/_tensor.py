@@ -201,7 +201,8 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
     """An uninitialised array in the arena. Triton has no such function.
 
     Returned from `execute` with no other reference kept, it reaches the caller without a copy.
-    A blocking `exec()` lends it to the callee, so leave it unchanged until that returns.
+    A blocking `exec()` lends it to the callee, so leave it unchanged until that returns. After an
+    error, a model that the callee had called may still read it.
     """
     array = _host.current().empty(*wire.check_empty(shape, dtype))
     if found := locate(array):
