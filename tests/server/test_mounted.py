@@ -1,5 +1,6 @@
 """`create_app`, inside someone else's application."""
 
+import asyncio
 import socket
 import threading
 from contextlib import closing, contextmanager
@@ -12,7 +13,7 @@ import tritonclient.http as http
 import uvicorn
 from fastapi.middleware.gzip import GZipMiddleware
 
-from pb_runtime import Runtime, connect
+from pb_runtime import Runtime, connect, log
 from pb_runtime.server import create_app
 from pb_runtime.server.core import Core
 from pb_runtime.server.http.asgi import HttpApp
@@ -135,3 +136,23 @@ def test_the_app_describes_the_hosts_models(runtime, method, path, expected):
     with serving(create_app(runtime, metrics=True)) as address:
         status, body = ask(address, method, path)
     assert status == 200 and expected in body
+
+
+@pytest.mark.parametrize(("failure", "is_logged"), [(OSError, False), (RuntimeError, True)])
+def test_a_reply_that_cannot_be_sent_is_not_followed_by_another(
+    runtime, caplog, failure, is_logged
+):
+    sent = []
+
+    async def receive():
+        return {"type": "http.request"}
+
+    async def send(message):
+        sent.append(message["type"])
+        raise failure("closed")
+
+    scope = {"type": "http", "method": "GET", "path": "/v2", "headers": []}
+    asyncio.run(create_app(runtime)(scope, receive, send))
+    assert sent == ["http.response.start"]
+    log.catch_up(None, PATIENCE)
+    assert ("internal error" in caplog.text) == is_logged

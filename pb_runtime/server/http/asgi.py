@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
 from pb_runtime.calls import Call
+from pb_runtime.errors import Code, InferenceError
 from pb_runtime.server.core import Core
 from pb_runtime.server.http.body import Message, Receive
 from pb_runtime.server.http.exchange import GRACE_SECONDS, Headers, HttpExchange, Serve
@@ -43,12 +44,21 @@ class _AsgiRequester:
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
+        self._has_failed = False
 
     def receive(self) -> Awaitable[Message]:
         return self._receive()
 
-    def send(self, message: Message) -> Awaitable[None]:
-        return self._send(message)
+    async def send(self, message: Message) -> None:
+        """Once a send has failed, the reply that would tell of it has nowhere to go."""
+        if not self._has_failed:
+            try:
+                await self._send(message)
+            except Exception as error:
+                self._has_failed = True
+                if isinstance(error, OSError):  # how ASGI says that the client has gone
+                    raise InferenceError("the client disconnected", Code.CANCELLED) from None
+                raise
 
     def reply_at_once(self, status: int, headers: Headers, body: bytes) -> bool:
         return False
