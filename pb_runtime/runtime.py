@@ -75,6 +75,8 @@ class Runtime(Caller):
         ):
             problem = f"is a number of bytes, and at least {SMALLEST_LIMIT}"
             raise ValueError(f"memory_limit {problem}; got {memory_limit!r}")
+        if spin not in (None, True, False):
+            raise ValueError(f"spin is True, False or None; got {spin!r}")
         options = Options(
             memory_limit=None if memory_limit is None else int(memory_limit),
             model_options=check_model_options(model_options or {}),

@@ -64,6 +64,9 @@ def _cgroups(membership: Path, root: Path, controller: str) -> Iterator[tuple[Pa
     for line in lines:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
+            # Controllers that share a tree are mounted as "cpu,cpuacct", most often with a link.
             top, group = root / controller if controllers else root, Path(path.lstrip("/"))
+            if not top.exists():
+                top = root / controllers
             for folder in (group, *group.parents):
                 yield top / folder, not controllers

@@ -44,3 +44,16 @@ def test_the_host_and_its_stubs_follow_the_quota_and_the_switch(
         in_stub = run(runtime, "count")["yields"]
         runtime.status()  # so that the stub has to wait
     assert (bool(yields), bool(in_stub)) == (spins, spins)
+
+
+def test_a_quota_is_found_where_controllers_share_a_folder_that_has_no_link(tmp_path):
+    (tmp_path / "cgroup").write_text("2:cpu,cpuacct:/")
+    (folder := tmp_path / "cpu,cpuacct").mkdir()
+    (folder / "cpu.cfs_quota_us").write_text("500")
+    (folder / "cpu.cfs_period_us").write_text("1000")
+    assert list(budget.cgroup_quotas(tmp_path / "cgroup", tmp_path)) == [0.5]
+
+
+def test_text_is_not_taken_for_the_switch(open_runtime, tmp_path):
+    with pytest.raises(ValueError, match="spin is True, False or None; got 'false'"):
+        open_runtime(tmp_path, spin="false")
