@@ -68,17 +68,20 @@ class Target:
     is_met: Callable[[float], bool] | None
 
 
+AS_SPEED, _AS_COST = "{:.2f}x as fast", "{:.2f}x the cost"
+
+
 def times_at_most(limit: float, text: str = "") -> Target:
     text = text or f"at most {limit:g}x"
-    return Target(text, lambda ours, peer: ours / peer, "{:.2f}x", lambda score: score <= limit)
+    return Target(text, lambda ours, peer: ours / peer, _AS_COST, lambda score: score <= limit)
 
 
 def times_as_fast(least: float) -> Target:
     text = f"{least:g}x as fast"
-    return Target(text, lambda ours, peer: peer / ours, "{:.2f}x", lambda score: score >= least)
+    return Target(text, lambda ours, peer: peer / ours, AS_SPEED, lambda score: score >= least)
 
 
-NO_TARGET = Target("", lambda ours, peer: ours / peer, "{:.2f}x", None)
+NO_TARGET = Target("", lambda ours, peer: ours / peer, _AS_COST, None)
 
 
 def duration(seconds: float) -> str:

@@ -11,8 +11,8 @@ from benchmarks.report import Outcome, machine
 TABLES = {
     "overhead": {
         "echo-triton": "Embedded: a 64 B request",
+        "echo-small": "Embedded: that request, beside a bare pipe",
         "stream": "Embedded: a stream of 64 B responses",
-        "echo-small": "Embedded: a 64 B round trip",
         "echo-strings": "Embedded: 10,000 short strings",
         "connected-small": "From a connected process: 64 B",
         "bls-triton-small": "A BLS call: 64 B",

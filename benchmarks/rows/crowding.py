@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import (
+    AS_SPEED,
     MODELS,
     SMALL,
     Target,
@@ -23,7 +24,7 @@ from pb_runtime import Runtime
 CALLS = 50
 # The two sides differ by a few percent from run to run when they are the same.
 NO_SLOWER = Target(
-    "no slower (0.95x)", lambda ours, peer: peer / ours, "{:.2f}x", lambda score: score >= 0.95
+    "no slower (0.95x)", lambda ours, peer: peer / ours, AS_SPEED, lambda score: score >= 0.95
 )
 
 

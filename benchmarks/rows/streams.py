@@ -18,7 +18,7 @@ def _rate(seconds):
     return f"{1 / seconds:,.0f}/s"
 
 
-@row("stream", "a stream of 64 B responses", "Triton", times_as_fast(5), _rate)
+@row("stream", "a stream of 64 B responses", "Triton over gRPC", times_as_fast(5), _rate)
 def stream():
     repository = MODELS / "streaming"
     with Runtime(repository) as runtime, peers.triton(repository) as address:
