@@ -82,7 +82,9 @@ def test_the_runtime_field_of_a_python_based_backend_is_not_warned_of(tmp_path, 
 @pytest.mark.parametrize("name", ["tensorrt", "compiled", "compiled/../scale"])
 def test_a_missing_backend_is_named_beside_those_that_exist(tmp_path, backends, name):
     write_config(tmp_path, "m", f'backend: "{name}"')
-    with pytest.raises(InferenceError, match=f"no backend '{name}'.* python, scale") as caught:
+    with pytest.raises(
+        InferenceError, match=f"no backend '{name}'.* python, pytorch, scale"
+    ) as caught:
         Runtime(tmp_path, backend_directory=backends)
     assert caught.value.code == "UNSUPPORTED"
 

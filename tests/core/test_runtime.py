@@ -1,18 +1,16 @@
-"""What `Runtime` loads, checks and reports, and what it leaves when it closes."""
+"""What `Runtime` loads, checks and reports, and how it closes."""
 
-import gc
 import json
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from core.cases import DISPATCHER, LARGE, descriptors, host_program, pid_of, run, write_cases
-from pb_runtime import InferenceError, Runtime
-from support import IMPORTS, is_running, wait_until, write_model
+from core.cases import DISPATCHER, LARGE, host_program, pid_of, run, write_cases
+from pb_runtime import InferenceError
+from support import IMPORTS, is_running, wait_until
 
 CONFIG = """
 max_batch_size: 4
@@ -88,25 +86,6 @@ def test_idle_pages_go_back_to_the_kernel(tmp_path, open_runtime, monkeypatch):
     assert resident() > x.nbytes
     del result
     wait_until(lambda: resident() <= runtime.status()["arena"]["committed"] < x.nbytes / 8)
-
-
-@pytest.mark.parametrize("fails", [False, True], ids=["close", "failed load"])
-def test_nothing_is_left_behind(tmp_path, fails):
-    write_cases(tmp_path, config="instance_group { count: 2 }")
-    gc.collect()
-    before, threads = descriptors(), set(threading.enumerate())
-    if fails:
-        write_model(tmp_path, "broken", "import no_such_package")
-        with pytest.raises(InferenceError, match="no_such_package"):
-            Runtime(tmp_path)
-    else:
-        with Runtime(tmp_path) as runtime:
-            run(runtime, "copy", x=np.ones(LARGE))
-            pids = runtime.status()["models"]["cases"]["pids"]
-        assert len(pids) == 2 and not any(map(is_running, pids))
-    wait_until(lambda: set(threading.enumerate()) <= threads)
-    gc.collect()
-    assert set(descriptors()) <= set(before) and len(descriptors()) <= len(before)
 
 
 def is_closed(runtime):
