@@ -227,7 +227,7 @@ def test_what_cannot_be_honoured_is_named(open_model, last_providers, caplog):
         ("absent", {}, "tensorrt accelerator: the onnxruntime of"),
         ("raises", {}, "Please install TensorRT libraries"),
         ("does not start", {}, "could not start its Tensorrt provider on GPU 0"),
-        ("works", {"nonsense": "1"}, "without its cuda accelerator"),
+        ("raises", {"nonsense": "1"}, "cuda accelerator: onnxruntime cannot load"),
     ],
 )
 def test_a_model_runs_without_an_accelerator_that_fails(
@@ -238,6 +238,21 @@ def test_a_model_runs_without_an_accelerator_that_fails(
     assert last_providers() == {CUDA: {"device_id": "0"}}
     assert np.array_equal(runtime.infer("m", {"X": X})["Y"], -X)
     wait_until(lambda: warning in caplog.text)
+
+
+def test_a_bad_option_of_cuda_does_not_cost_a_model_its_tensorrt(
+    open_model, last_providers, caplog
+):
+    open_model(accelerated(tensorrt={}, cuda={"nonsense": "1"}))
+    assert last_providers() == {TENSORRT: {"device_id": "0"}, CUDA: {"device_id": "0"}}
+    wait_until(lambda: "without its cuda accelerator" in caplog.text)
+    assert "nonsense" in caplog.text
+    assert "tensorrt accelerator" not in caplog.text
+
+
+def test_an_empty_option_of_cuda_is_left_out(open_model, last_providers, caplog):
+    open_model(accelerated(cuda={"nonsense": "", "gpu_mem_limit": "1024"}))
+    assert last_providers() == {CUDA: {"device_id": "0", "gpu_mem_limit": "1024"}}
 
 
 def test_the_real_tensorrt_provider_answers(open_model, xp, caplog):

@@ -78,7 +78,9 @@ def _for_tensorrt(key: str, value: str) -> ProviderOptions:
 def _for_cuda(key: str, value: str) -> ProviderOptions:
     if key == "enable_cuda_graph":
         return _without_a_graph(value)
-    return {key: str(int(_switch(value))) if key in _CUDA_SWITCHES else value}
+    if key in _CUDA_SWITCHES:
+        return {key: str(int(_switch(value)))}
+    return {key: value} if value else {}
 
 
 def _without_a_graph(value: str) -> ProviderOptions:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from itertools import combinations
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -51,20 +52,23 @@ def start(config: Config, gpu: int | None) -> Any:
         )
         gpu = None
     accelerators = {} if gpu is None else gpu_accelerators(config)
-    left_out = []
-    while True:
-        options, chosen = session_options(config), providers(config, gpu, accelerators)
+    reasons: dict[str, str] = {}
+    # As many accelerators as work together, and TensorRT before the options of CUDA.
+    names = sorted(accelerators, reverse=True)
+    for kept in (each for size in range(len(names), -1, -1) for each in combinations(names, size)):
+        chosen = providers(config, gpu, {name: accelerators[name] for name in kept})
+        options = session_options(config)
         try:
             session = _load(config, options, chosen)
             break
         except pb_utils.TritonModelException as error:
-            if not accelerators:
+            if not kept:
                 raise
-            name = "tensorrt" if "tensorrt" in accelerators else "cuda"
-            del accelerators[name]
-            left_out.append(f"without its {name} accelerator: {error}")
-    for reason in left_out:  # only now is it known that the fault was not the graph's
-        pb_utils.Logger.log_warn(f"model '{config['name']}' runs {reason}")
+            reasons |= dict.fromkeys(kept, str(error))
+    # Only now is it known that the fault was not the graph's.
+    for name in sorted(accelerators.keys() - set(kept)):
+        message = f"runs without its {name} accelerator: {reasons[name]}"
+        pb_utils.Logger.log_warn(f"model '{config['name']}' {message}")
     return session
 
 
@@ -165,10 +169,13 @@ def _load(config: Config, options: Any, chosen: list[Any]) -> Any:
     if missing := on_gpu.keys() - set(_onnxruntime().get_available_providers()):
         message = f"the onnxruntime of {sys.executable} has no {', '.join(missing)}"
         raise pb_utils.TritonModelException(message)
+    if on_gpu and hasattr(_onnxruntime(), "preload_dlls"):  # from 1.21 on
+        _onnxruntime().preload_dlls()  # its providers do not find CUDA's libraries in pip's folders
     try:
         session = _onnxruntime().InferenceSession(str(path), options, chosen, enable_fallback=False)
     except Exception as error:  # onnxruntime's errors have no common base
         raise loading.cannot_load("onnxruntime", path, error) from None
+    session.disable_fallback()  # older versions ignore the argument
     for provider, its_options in on_gpu.items():
         if provider not in session.get_providers():
             raise pb_utils.TritonModelException(

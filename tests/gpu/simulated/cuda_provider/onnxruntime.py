@@ -18,6 +18,7 @@ import onnxruntime as real  # noqa: E402
 
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 Session = real.InferenceSession
+preloads = []
 
 
 def note(**facts):
@@ -33,6 +34,8 @@ class InferenceSession(Session):
             raise RuntimeError("Please install TensorRT libraries")
         if tensorrt == "does not start":
             self._given.pop(TENSORRT, None)
+        if self._given and not preloads:
+            raise RuntimeError("libcublasLt.so.13: cannot open shared object file")
         if "nonsense" in self._given.get(CUDA, {}):
             raise RuntimeError('Unknown provider option: "nonsense"')
         super().__init__(path, options, providers[-1:], **more)
@@ -91,3 +94,4 @@ class Value:
 available = [CUDA] if os.environ.get("PB_TEST_TENSORRT") == "absent" else [TENSORRT, CUDA]
 real.InferenceSession = InferenceSession
 real.get_available_providers = lambda: [*available, "CPUExecutionProvider"]
+real.preload_dlls = lambda: preloads.append(True)
