@@ -56,10 +56,11 @@ def test_a_limit_that_stops_a_model_fails_and_says_how_to_lift_it(ulimit, failin
 
 
 def test_a_limit_that_is_only_low_is_a_warning():
-    doctor = Doctor(ulimit=f"-n 256 -v {64 << 20}", env=NO_GPU)
+    doctor = Doctor(ulimit=f"-n 256 -v {64 << 20} -d {32 << 20}", env=NO_GPU)
     assert doctor.status == 0
     assert doctor.says("WARN", "limits", "only 256 open files")
     assert doctor.says("WARN", "limits", "64.0 GiB of address space")
+    assert doctor.says("WARN", "limits", "32.0 GiB of private memory")
 
 
 def test_a_sandbox_that_forbids_memfd_is_named():

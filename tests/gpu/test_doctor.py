@@ -12,6 +12,11 @@ from pb_runtime.gpu import driver
 copy = driver.current().copy
 driver.current().copy = lambda device, to, source, size: copy(device, to, source, size // 2)
 """
+# Hides the CuPy of a machine that has one.
+ONLY_THESE_BUILDS = (
+    "import importlib.metadata as m; found = list(m.distributions(path=sys.path[:1]));"
+    " m.distributions = lambda: found"
+)
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +72,39 @@ def test_a_cupy_that_does_not_import_fails(fake, tmp_path):
     setup = f"{hiding('pynvml')}; sys.path.insert(0, {str(tmp_path)!r})"
     doctor = Doctor(setup, env=fake.environment)
     assert doctor.status == 1
-    assert doctor.says("FAIL", "GPU 0", "libcudart.so.11", "one CuPy is installed")
+    assert doctor.says("FAIL", "GPU 0", "libcudart.so.11", "There must be one CuPy")
     assert doctor.says("WARN", "GPU metrics", "pip install nvidia-ml-py")
+
+
+@pytest.mark.parametrize(
+    ("builds", "removal"),
+    [
+        (["cupy-cuda13x"], "cupy-cuda13x"),
+        (["cupy-cuda12x", "cupy-cuda13x"], "cupy-cuda12x cupy-cuda13x"),
+        (["cupy-cuda12x"], None),
+    ],
+)
+def test_a_cupy_for_another_driver_is_removed_first(fake, tmp_path, builds, removal):
+    (tmp_path / "cupy.py").write_text("raise ImportError('no')")
+    for name in builds:
+        (folder := tmp_path / f"{name.replace('-', '_')}-14.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 14.0")
+        (folder / "top_level.txt").write_text("cupy")
+    setup = f"import sys; sys.path[:0] = [{str(tmp_path)!r}]; {ONLY_THESE_BUILDS}"
+    doctor = Doctor(setup, env=fake.environment | {"FAKE_CUDA_VERSION": "12080"})
+    if removal:
+        assert doctor.says("FAIL", "GPU 0", f"uninstall {removal}\n", "install 'pb-runtime[gpu]'")
+    else:
+        assert "Run pip" not in doctor.checks["GPU 0"][0][1]
+
+
+def test_an_nvml_that_hangs_is_a_warning(tmp_path):
+    pytest.importorskip("pynvml", reason="needs nvidia-ml-py")
+    (gpus := FakeGpus(tmp_path)).set(hangs=1)
+    setup = f"{hiding('cupy')}; from pb_runtime.cli.doctor import gpus; gpus._NVML_SECONDS = 1"
+    doctor = Doctor(setup, env=gpus.environment)
+    assert doctor.status == 0
+    assert doctor.says("WARN", "GPU metrics", "has not answered")
 
 
 @pytest.mark.parametrize(

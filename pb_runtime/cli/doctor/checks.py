@@ -26,7 +26,7 @@ class Diagnosis(NamedTuple):
 
 class Checkup:
     def __init__(self) -> None:
-        self._console = Console(soft_wrap=True)  # unwrapped, a command can be copied
+        self._console = Console(soft_wrap=True, width=80)  # unwrapped, a command can be copied
         self._counts: Counter[str] = Counter()
 
     def run(self, subject: str, check: Callable[[], Iterable[Diagnosis]]) -> None:

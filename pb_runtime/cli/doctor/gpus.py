@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Iterator
+from concurrent.futures import TimeoutError
 from contextlib import suppress
+from importlib.metadata import packages_distributions
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -15,11 +17,13 @@ from pb_runtime.cli.doctor.trips import doctors_runtime, pattern, require_equal,
 from pb_runtime.errors import ArenaFull, Code, InferenceError
 from pb_runtime.gpu import driver
 from pb_runtime.gpu.errors import DeviceError
+from pb_runtime.loop.threads import in_background
 
 if TYPE_CHECKING:
     from pb_runtime.runtime import Runtime
 
 _LARGE = 64 << 20
+_NVML_SECONDS = 20
 _NO_GPU = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
 
 
@@ -37,7 +41,11 @@ def check_gpus() -> Iterator[Diagnosis]:
                     yield Diagnosis("WARN", text, _install_advice())
                     break
                 yield Diagnosis("FAIL", str(error), _advice_for(error), f"GPU {device}")
-    yield _metrics()
+    try:
+        yield in_background(_metrics).result(_NVML_SECONDS)
+    except TimeoutError:
+        text = f"NVML has not answered in {_NVML_SECONDS} s"
+        yield Diagnosis("WARN", text, "See whether nvidia-smi hangs too", "GPU metrics")
 
 
 def _why_none() -> Diagnosis:
@@ -93,10 +101,17 @@ def _advice_for(error: InferenceError) -> str:
         return "Free some of the GPU's memory; nvidia-smi shows who holds it"
     if "cudaErrorDevicesUnavailable" in error.message:
         return "The host and its stubs share the GPU, so use its default compute mode, or MPS"
-    return (
-        "See whether nvidia-smi works, and that one CuPy is installed, for this driver's CUDA.\n"
-        + _install_advice()
-    )
+    return "\n".join(["See whether nvidia-smi works.", *_cupy_advice()])
+
+
+def _cupy_advice() -> list[str]:
+    """Every build of CuPy fills the same folder, so a second one must not go over the first."""
+    builds = sorted(set(packages_distributions().get("cupy", ())))
+    fitting = [[f"cupy-cuda{major}x"] for major in range(12, (_cuda_version() or 12) + 1)]
+    if builds in fitting:
+        return []
+    removal = [f"Run pip uninstall {' '.join(builds)}"] if builds else []
+    return ["There must be one CuPy, for this driver's CUDA.", *removal, _install_advice()]
 
 
 def _install_advice() -> str:

@@ -105,6 +105,9 @@ def check_limits() -> Iterator[Diagnosis]:
     if (size := _limit(resource.RLIMIT_AS)) is not None:
         advice = "The arena and CUDA map more than they use. Lift the limit: ulimit -v unlimited"
         problems.append(Diagnosis("WARN", f"only {size_text(size)} of address space", advice))
+    if (size := _limit(resource.RLIMIT_DATA)) is not None:
+        advice = "Threads' stacks and models' weights count. Lift the limit: ulimit -d unlimited"
+        problems.append(Diagnosis("WARN", f"only {size_text(size)} of private memory", advice))
     text = f"{files or 'unlimited'} open files, {processes or 'unlimited'} processes"
     yield from problems or [Diagnosis("PASS", text)]
 

@@ -33,9 +33,10 @@ _LARGE = 16 << 20
 _ADVICE = {
     "Too many open files": "Raise the limit on open files: ulimit -n 1024",
     "File too large": "Lift the limit on a file's size: ulimit -f unlimited",
-    "can't start new thread": "Raise ulimit -u and ulimit -v, or the container's limit on pids",
+    "can't start new thread": "Raise ulimit -u, -v and -d, or the container's limit on pids",
     "temporarily unavailable": "Raise ulimit -u, or the container's limit on pids",
-    "Cannot allocate memory": "Lift ulimit -v, or add memory",
+    "Cannot allocate memory": "Lift ulimit -v and -d, or add memory",
+    "MemoryError": "Lift ulimit -v and -d, or add memory",
 }
 _OTHER_ADVICE = (
     "A stub is a new process of this Python, in this environment. Check that it can import NumPy,"
@@ -53,7 +54,7 @@ def check_round_trip() -> Iterator[Diagnosis]:
                 require_equal(send(runtime, sent, copy=True), sent)
             latency = timed(lambda: send(runtime, small, copy=True))
             copying = timed(lambda: send(runtime, large, copy=True))
-    except (InferenceError, OSError) as error:
+    except (InferenceError, MemoryError, OSError) as error:
         reason = reason_of(error)
         advice = next((_ADVICE[words] for words in _ADVICE if words in reason), _OTHER_ADVICE)
         yield Diagnosis("FAIL", reason, advice)
