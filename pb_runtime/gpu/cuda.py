@@ -201,6 +201,11 @@ class Cuda:
                 cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(packed, 0)),
                 cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(scattered, before), strides),
             )
+        if device == 0:
+            # CuPy binds a context once for each thread, and has just taken ours for that. Any
+            # runtime call binds one, or the caller's next kernel on this GPU would have none.
+            with self._calling("give this thread its context") as runtime:
+                runtime.memGetInfo()
 
     def synchronize(self, device: int) -> None:
         with self.on(device), self._calling(f"finish the work on GPU {device}") as runtime:

@@ -14,6 +14,8 @@ from pb_runtime.cli import main
 from serving import Server, serve_after
 from support import wait_until, write_model
 
+pytest.importorskip("ngh2", reason="a server needs the `server` extra, and its ngh2 is missing")
+
 GIB = 1 << 30
 NOT_SUPPORTED, DRIVER_NOT_LOADED, NO_FUNCTION, GPU_IS_LOST = 3, 9, 13, 15
 CONFIG = """
@@ -203,7 +205,7 @@ def test_a_connected_process_gets_the_hosts_gpus(serve, tmp_path_factory):
 
 
 @pytest.mark.skipif(os.environ.get("PB_TEST_GPU") != "real", reason="needs a real GPU")
-def test_a_real_gpu_is_measured(tmp_path):
+def test_a_real_gpu_is_measured(tmp_path, device):
     pytest.importorskip("pynvml", reason="needs nvidia-ml-py")
     source = "import cupy\nweights = cupy.cuda.runtime.malloc(1 << 30)\n" + textwrap.dedent(PLAIN)
     write_model(tmp_path, "weights", source, CONFIG)

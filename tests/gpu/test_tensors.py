@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -264,6 +265,21 @@ def test_a_call_leaves_its_thread_without_a_context(run, device, xp):
     with ThreadPoolExecutor(1) as pool:
         for given in (x, only_interface(x)):
             assert pool.submit(context_after_a_call, given).result() is None
+
+
+def test_a_thread_can_run_a_kernel_after_its_first_was_ours(run, device):
+    if os.environ.get("PB_TEST_GPU") != "real":
+        pytest.skip("needs a real GPU")
+    cupy = device.driver.cupy
+    x = cupy.zeros((2, 3), np.float32)
+
+    def call_and_add():
+        run("add", x.T)
+        cupy.add(x, 1, out=x)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(call_and_add).result()
+    assert (x.get() == 1).all()
 
 
 def test_empty_names_a_gpu_that_is_not_there(runtime):
