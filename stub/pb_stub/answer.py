@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from typing import Any, Generic, Protocol, TypeVar
 
-from pb_runtime.arena.block import Block
 from pb_runtime.errors import CODES, InferenceError, restate
 from pb_runtime.wire import codec
 from pb_runtime.wire.dtypes import PLAIN
@@ -103,12 +102,8 @@ class Answer(Generic[AnyRecipient]):
     def _stage(self, tensor: Tensor) -> None:
         staged = outgoing.stage_other(self.request.link, tensor, self._unplaced)
         # A caller may change its array once its call has ended, so nobody else can have it.
-        block = staged.data
-        if (
-            type(block) is Block
-            and block.may_alias
-            and not self.request.gets_back(staged, block.handle)
-        ):
+        block = outgoing.callers_block(staged)
+        if block and not self.request.gets_back(staged, block.handle):
             outgoing.copy_later(staged, self._unplaced)
         self._staged.append((len(self._data), staged))
         self._described.append(())

@@ -133,14 +133,8 @@ class OpenCalls:
         try:
             unplaced: outgoing.Unplaced = []
             lent = call.lent if blocking and not decoupled else None
-            data.inputs = outgoing.stage(link, request._inputs, unplaced, lent)
-            for staged in data.inputs:
-                # A caller may change its array once it is answered, so no call may outlast that.
-                is_callers = type(staged.data) is Block and staged.data.may_alias
-                if is_callers and not (
-                    lent is not None and execution and execution.waits_for_this_thread()
-                ):
-                    outgoing.copy_later(staged, unplaced)
+            holds = execution.waits_for_this_thread if execution and lent is not None else None
+            data.inputs = outgoing.stage(link, request._inputs, unplaced, lent, holds)
             if unplaced:
                 outgoing.place(link, unplaced)
             message = codec.encode_request(data, outgoing.own_if_lent)

@@ -18,6 +18,7 @@ to the model's objects and see which arrays the model has kept.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from pb_runtime.arena.block import Array, Block
@@ -47,9 +48,16 @@ def own_if_lent(tensor: wire.WireTensor) -> int:
 
 
 def stage(
-    link: Link, tensors: list[Tensor], unplaced: Unplaced, lent: set[int] | None
+    link: Link,
+    tensors: list[Tensor],
+    unplaced: Unplaced,
+    lent: set[int] | None,
+    holds_answers: Callable[[], bool] | None,
 ) -> list[wire.WireTensor]:
-    """A BLS call's inputs. If the model waits for its end, `lent` gets the handles of its own."""
+    """A BLS call's inputs. If the model waits for its end, `lent` gets the handles of its own.
+
+    `holds_answers` tells whether that wait also keeps the model from answering its callers.
+    """
     staged = []
     for tensor in tensors:
         ready = None
@@ -57,7 +65,12 @@ def stage(
             ready = wire.small(tensor._name, array)
             if ready is None and lent is not None:
                 ready = _lend(link, tensor._name, array, lent)
-        staged.append(ready or stage_other(link, tensor, unplaced))
+        if ready is None:
+            ready = stage_other(link, tensor, unplaced)
+            # A caller may change its array once it is answered, so no call may outlast that.
+            if callers_block(ready) and not (holds_answers and holds_answers()):
+                copy_later(ready, unplaced)
+        staged.append(ready)
     return staged
 
 
@@ -106,6 +119,11 @@ def _stage_device(link: Link, name: str, span: Span, unplaced: Unplaced) -> wire
     staged = device.prepare(name, span)
     unplaced.append((staged, span))
     return staged
+
+
+def callers_block(tensor: wire.WireTensor) -> Block | None:
+    """Its block, if that is an array which some caller made with `empty`."""
+    return tensor.data if type(tensor.data) is Block and tensor.data.may_alias else None
 
 
 def copy_later(tensor: wire.WireTensor, unplaced: Unplaced) -> None:
