@@ -68,7 +68,7 @@ class Target:
     is_met: Callable[[float], bool] | None
 
 
-AS_SPEED, _AS_COST = "{:.2f}x as fast", "{:.2f}x the cost"
+_AS_SPEED, _AS_COST = "{:.2f}x as fast", "{:.2f}x the cost"
 
 
 def times_at_most(limit: float, text: str = "") -> Target:
@@ -76,9 +76,9 @@ def times_at_most(limit: float, text: str = "") -> Target:
     return Target(text, lambda ours, peer: ours / peer, _AS_COST, lambda score: score <= limit)
 
 
-def times_as_fast(least: float) -> Target:
-    text = f"{least:g}x as fast"
-    return Target(text, lambda ours, peer: peer / ours, AS_SPEED, lambda score: score >= least)
+def times_as_fast(least: float, text: str = "") -> Target:
+    text = text or f"{least:g}x as fast"
+    return Target(text, lambda ours, peer: peer / ours, _AS_SPEED, lambda score: score >= least)
 
 
 NO_TARGET = Target("", lambda ours, peer: ours / peer, _AS_COST, None)

@@ -9,23 +9,20 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import (
-    AS_SPEED,
     MODELS,
     SMALL,
-    Target,
     check,
     interleave,
     metered,
     payload,
     row,
+    times_as_fast,
 )
 from pb_runtime import Runtime
 
 CALLS = 50
 # The two sides differ by a few percent from run to run when they are the same.
-NO_SLOWER = Target(
-    "no slower (0.95x)", lambda ours, peer: peer / ours, AS_SPEED, lambda score: score >= 0.95
-)
+NO_SLOWER = times_as_fast(0.95, "no slower (0.95x)")
 
 
 def crowded(model):
