@@ -11,5 +11,6 @@ cd "$root" || exit
 # Most of the time goes into starting stubs and their contexts, which files can do side by side.
 PB_TEST_GPU=real "$python" -m pytest tests/gpu -n 4 --dist loadfile -rfEs "$@"
 status=$?
-"$python" -m benchmarks --only gpu || { echo "the GPU rows need a GPU and CuPy" >&2; status=1; }
+echo "The GPU benchmark, whose rows exist only where there are a GPU and CuPy:"
+"$python" -m benchmarks --only gpu || status=1
 exit $status

@@ -74,10 +74,11 @@ def test_cupy_takes_our_capsule_and_keeps_its_owner(dtype):
 
 
 def test_a_strided_array_is_described_to_cupy_as_it_lies(monkeypatch):
-    copies, real = [], cuda.Cuda()
+    copies, bound_after, real = [], [], cuda.Cuda()
     monkeypatch.setattr(cupy, "copyto", lambda *arrays: copies.extend(arrays))
     monkeypatch.setattr(real, "on", contextlib.nullcontext)
-    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: None)
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: bound_after.append(len(copies)))
     real.gather(0, NOWHERE, NOWHERE + 4096, (4, 3), (-24, 8), 4)
     described = [(array.data.ptr, array.shape, array.strides, array.dtype) for array in copies]
     assert described == [(NOWHERE, (4, 3), (12, 4), "u4"), (NOWHERE + 4096, (4, 3), (-24, 8), "u4")]
+    assert bound_after == [2]

@@ -69,7 +69,7 @@ def test_a_gpu_with_no_cupy_names_the_extra_for_its_driver(fake, version, extra)
 
 def test_a_cupy_that_does_not_import_fails(fake, tmp_path):
     (tmp_path / "cupy.py").write_text("raise ImportError('libcudart.so.11: no such file')")
-    setup = f"{hiding('pynvml')}; sys.path.insert(0, {str(tmp_path)!r})"
+    setup = f"{hiding('pynvml')}; sys.path.insert(0, {str(tmp_path)!r}); {ONLY_THESE_BUILDS}"
     doctor = Doctor(setup, env=fake.environment)
     assert doctor.status == 1
     assert doctor.says("FAIL", "GPU 0", "libcudart.so.11", "There must be one CuPy")

@@ -14,8 +14,6 @@ from pb_runtime.cli import main
 from serving import Server, serve_after
 from support import wait_until, write_model
 
-pytest.importorskip("ngh2", reason="a server needs the `server` extra, and its ngh2 is missing")
-
 GIB = 1 << 30
 NOT_SUPPORTED, DRIVER_NOT_LOADED, NO_FUNCTION, GPU_IS_LOST = 3, 9, 13, 15
 CONFIG = """

@@ -15,8 +15,6 @@ from pb_runtime.gpu.driver import Allocation
 from pb_runtime.wire.device_array import Span
 from serving import PATIENCE, PROTOCOLS, Server, client_module, tensors
 
-pytest.importorskip("ngh2", reason="a server needs the `server` extra, and its ngh2 is missing")
-
 X = np.arange(6, dtype=np.float32)
 SIZE = 2 << 20
 
